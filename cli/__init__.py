@@ -1,0 +1,1 @@
+"""The commands, one a file. Each imports the library only once its options are parsed."""

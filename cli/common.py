@@ -1,0 +1,54 @@
+"""What every command shares: `--json`, `--overwrite`, logging, and errors without a traceback."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from multivstain import MvsError, __version__
+
+
+def command(function: Callable[..., tuple[object, str]]) -> click.Command:
+    """Make a command of a function that returns its result, and a line that says it in words."""
+
+    @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+    @click.option("--overwrite", is_flag=True, help="Replace what is already there.")
+    @click.option("--json", "as_json", is_flag=True, help="Print a JSON summary on standard output.")
+    @click.version_option(__version__)
+    @functools.wraps(function)
+    def run(*, as_json: bool, **options: Any) -> None:
+        import msgspec
+
+        log = logging.getLogger("multivstain")
+        log.handlers = [_AboveTheBar()]
+        log.setLevel(logging.INFO)
+        try:
+            result, sentence = function(**options)
+        except MvsError as error:
+            raise click.ClickException(str(error)) from error
+        except MemoryError as error:
+            raise click.ClickException(
+                "Out of memory.\nClose other programs, or work in smaller pieces."
+            ) from error
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            raise click.ClickException(
+                'This command needs PyTorch.\nIn the project\'s folder, run: pip install ".[train]"'
+            ) from error
+        click.echo(msgspec.json.encode(result, enc_hook=str) if as_json else sentence)
+
+    # `wraps` shares the function's own options; click lists the ones applied last first.
+    run.params = run.params[3:] + run.params[:3]
+    return run
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        import sys
+
+        from tqdm import tqdm
+
+        tqdm.write(self.format(record), file=sys.stderr)

@@ -1,0 +1,31 @@
+"""The public API. Each name is imported on first use, so that commands start at once."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from multivstain.errors import MvsError
+
+if TYPE_CHECKING:
+    from multivstain.runtime.model import load_model
+    from multivstain.runtime.staining import stain
+    from multivstain.slides.stained import open_stained as open
+
+__version__ = "0.1.0"
+__all__ = ["MvsError", "__version__", "load_model", "open", "stain"]
+
+_LAZY = {
+    "load_model": ("runtime.model", "load_model"),
+    "open": ("slides.stained", "open_stained"),
+    "stain": ("runtime.staining", "stain"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, attribute = _LAZY[name]
+    return getattr(import_module(f"{__name__}.{module}"), attribute)
+
+
+def __dir__() -> list[str]:
+    return __all__

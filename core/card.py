@@ -1,0 +1,112 @@
+"""The model card: what a checkpoint or an ONNX file says about itself."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from multivstain.errors import ModelError
+
+FORMAT = 1
+
+Positive = Annotated[float, Meta(gt=0)]
+Pixels = Annotated[int, Meta(ge=0)]
+
+
+class Marker(Struct, frozen=True):
+    """One output channel. A network value v in 0 to 1 stands for v × `full_scale` in `unit`.
+
+    The unit is "intensity" where the training images came already scaled, and so held no counts.
+    """
+
+    name: Annotated[str, Meta(min_length=1)]
+    colour: Annotated[str, Meta(pattern="^#[0-9A-F]{6}$")]
+    full_scale: Positive
+    unit: Literal["counts", "intensity"]
+
+
+class Geometry(Struct, frozen=True):
+    """How the network's input relates to its output. Lengths are in input pixels.
+
+    A window starts on the `stride` grid, and loses `context_before` at its top and left and `context_after`
+    at its bottom and right. With `exact` context, what remains equals one pass over the whole image.
+    """
+
+    input_mpp: Positive
+    output_mpp: Positive
+    native_mpp: tuple[Positive, Positive]
+    stride: Annotated[int, Meta(gt=0)]
+    context_before: Pixels
+    context_after: Pixels
+    exact: bool
+
+    def __post_init__(self) -> None:
+        if self.downscale < 1 or self.stride % self.downscale:
+            raise ValueError("the stride is not a whole number of output pixels")
+
+    @property
+    def downscale(self) -> int:
+        """Input pixels along one output pixel."""
+        return round(self.output_mpp / self.input_mpp)
+
+    @property
+    def context(self) -> int:
+        return self.context_before + self.context_after
+
+
+class Training(Struct, frozen=True):
+    """How and on what the model was trained. Pairs are known by a hash of their H&E file, never by name."""
+
+    settings: dict[str, Any]
+    step: int
+    patients: int
+    pair_hashes: tuple[str, ...]
+
+
+class Reference(Struct, frozen=True):
+    """A generated uint8 RGB tile, one stride wide, and the network's answer to a window filled with it.
+
+    `output` is little-endian float32, markers × side × side, for a window that keeps `kept` input pixels.
+    """
+
+    tile: bytes
+    kept: Annotated[int, Meta(gt=0)]
+    output: bytes
+
+
+class Card(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    markers: Annotated[tuple[Marker, ...], Meta(min_length=1)]
+    geometry: Geometry
+    note: str
+    training: Training
+    # Metric, then marker.
+    validation: dict[str, dict[str, float]]
+    # Export fills in these two.
+    float16_safe: bool = False
+    reference: Reference | None = None
+
+    @property
+    def marker_names(self) -> list[str]:
+        return [marker.name for marker in self.markers]
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def parse_card(text: str, *, source: str) -> Card:
+    """Read the card that was found in the file `source`."""
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).format
+        if version > FORMAT:
+            raise ModelError(
+                f"{source} comes from a newer release (card format {version}; this one reads {FORMAT}).\n"
+                "Upgrade multi-v-stain."
+            )
+        return msgspec.json.decode(text, type=Card)
+    except msgspec.DecodeError as error:
+        raise ModelError(f"{source} has a damaged model card: {error}.\nCopy or export it again.") from error

@@ -1,0 +1,45 @@
+"""Writing a file so that, under its final name, it is always whole."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from multivstain.errors import MvsError
+
+PathLike = str | os.PathLike[str]
+
+
+def check_replaceable(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    if not path.exists():
+        return
+    if path.is_dir():
+        raise MvsError(f"{path} is a folder.\nGive the name of a file to write.")
+    if any(source.exists() and path.samefile(source) for source in inputs):
+        raise MvsError(f"{path} is an input of this job, and is never replaced.\nChoose another output name.")
+    if not overwrite:
+        raise MvsError(f"{path} already exists.\nChoose another name, or pass --overwrite to replace it.")
+
+
+@contextmanager
+def written_whole(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> Iterator[Path]:
+    """Yield a temporary file beside `path`, and rename it to `path` if the block succeeds."""
+    check_replaceable(path, overwrite=overwrite, inputs=inputs)
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch(exist_ok=False)
+        try:
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            # Another job may have finished under this name in the meantime.
+            check_replaceable(path, overwrite=overwrite)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise MvsError(
+            f"Cannot write {path}: {error.strerror or error}.\nFree some space, or choose another folder."
+        ) from error

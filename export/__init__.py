@@ -1,0 +1,1 @@
+"""Checkpoints rewritten for inference as ONNX files."""

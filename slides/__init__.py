@@ -1,0 +1,1 @@
+"""Reading H&E and multiplex images, resampling, finding tissue, and writing OME-TIFF."""

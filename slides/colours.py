@@ -1,0 +1,38 @@
+"""The display colour of each marker."""
+
+import colorsys
+from collections.abc import Sequence
+
+_NUCLEAR = ("dapi", "dna", "hoechst")
+_BLUE = "#0050FF"
+_DISTINCT = (
+    "#00FF00",
+    "#FFFF00",
+    "#FF0000",
+    "#FF00FF",
+    "#00FFFF",
+    "#FF8000",
+    "#FFFFFF",
+    "#A060FF",
+    "#80FFA0",
+)
+
+
+def marker_colours(names: Sequence[str]) -> list[str]:
+    """Blue for the first nuclear stain, as is the custom, and a different colour for each other marker."""
+    colours = [*_DISTINCT, *(_by_golden_angle(index) for index in range(len(names)))]
+    for index, name in enumerate(names):
+        if name.casefold().startswith(_NUCLEAR):
+            colours.insert(index, _BLUE)
+            break
+    return colours[: len(names)]
+
+
+def as_rgb(colour: str) -> tuple[int, int, int]:
+    red, green, blue = bytes.fromhex(colour.removeprefix("#"))
+    return red, green, blue
+
+
+def _by_golden_angle(index: int) -> str:
+    channels = colorsys.hsv_to_rgb((0.93 + 0.381966 * index) % 1, 0.7, 1)
+    return "#" + bytes(round(255 * value) for value in channels).hex().upper()

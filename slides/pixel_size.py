@@ -1,0 +1,33 @@
+"""Deciding whether a pixel size can be believed, and whether a model can work with it."""
+
+from multivstain.errors import SlideError
+from multivstain.slides.raster import Mpp
+
+# From a 100x oil lens to a 1x overview. Outside lie screen resolutions (352.78) and unit mix-ups (0.00499).
+PLAUSIBLE_MPP = (0.05, 10.0)
+# Nuclei survive enlarging from 10x to 40x; from anything coarser the network would invent them.
+_MOST_ENLARGEMENT = 4.4
+
+
+def checked_mpp(claimed: Mpp | None, given: float | None, *, name: str, option: str = "--mpp") -> Mpp:
+    """The size that the user has `given` through `option`, or else the one that the file `name` claims."""
+    fix = f"Pass the real size with {option} (about 0.25 for 40x, 0.5 for 20x)."
+    mpp = claimed if given is None else (float(given), float(given))
+    if mpp is None:
+        raise SlideError(f"{name} does not say how large its pixels are.\n{fix}")
+    for size in mpp:
+        if not PLAUSIBLE_MPP[0] <= size <= PLAUSIBLE_MPP[1]:
+            verb = "claims" if given is None else "was given"
+            raise SlideError(
+                f"{name} {verb} {size:.5g} µm per pixel, which no slide scanner produces.\n{fix}"
+            )
+    return mpp
+
+
+def check_fine_enough(mpp: Mpp, model_mpp: float, *, name: str, option: str = "--mpp") -> None:
+    if max(mpp) > model_mpp * _MOST_ENLARGEMENT:
+        raise SlideError(
+            f"{name} has {max(mpp):.3g} µm per pixel, too coarse for a model that works at {model_mpp:g}.\n"
+            f"Use a scan of {model_mpp * _MOST_ENLARGEMENT:.3g} µm per pixel or finer, "
+            f"or correct the size with {option}."
+        )

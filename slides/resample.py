@@ -1,0 +1,109 @@
+"""Changing an image's pixel size. A pixel's value never depends on the rectangle it is read in."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import cv2
+import numpy as np
+
+from multivstain.card import Geometry
+from multivstain.geometry import Rect, ceil_div
+from multivstain.slides.raster import Mpp, Raster, Rgb, Spread, read
+
+# warpAffine rounds coordinates relative to its own origin, so it is always called on this fixed grid.
+_WARP_CELL = 256
+_REDUCE_SOURCE_SIDE = 2048
+# Pixel sizes come from rounded tags: 0.12500001 is an exact half of 0.25.
+_SLACK = 1e-6
+
+
+def as_model_input(raster: Raster, geometry: Geometry) -> Raster:
+    """The image itself if the model takes its pixel size, or else resampled to the model's own."""
+    finest, coarsest = geometry.native_mpp
+    if all(finest <= mpp <= coarsest for mpp in raster.mpp):
+        return raster
+    return resampled(raster, geometry.input_mpp)
+
+
+def resampled(raster: Raster, mpp: float) -> Raster:
+    """The same field with square pixels of `mpp` µm: area reduction by a whole factor, then bilinear."""
+    factor = math.floor(mpp / max(raster.mpp) + _SLACK)
+    width, height = (
+        max(1, math.ceil(side * size / mpp - 1e-3))
+        for side, size in zip((raster.extent.width, raster.extent.height), raster.mpp, strict=True)
+    )
+    if factor > 1:
+        raster = Reduced(raster, factor)
+    if all(math.isclose(size, mpp, rel_tol=_SLACK) for size in raster.mpp):
+        return raster
+    return _Warped(raster, Rect.sized(width, height), (mpp, mpp))
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """Means over squares of `factor` pixels. A square that the edge cuts repeats its last pixels."""
+
+    source: Raster
+    factor: int
+
+    @cached_property
+    def extent(self) -> Rect:
+        return self.source.extent.on_grid(self.factor)
+
+    @property
+    def mpp(self) -> Mpp:
+        return self.source.mpp[0] * self.factor, self.source.mpp[1] * self.factor
+
+    def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
+        def reduce(cell: Rect) -> None:
+            part = cell & rect
+            wanted = part.scaled(self.factor)
+            present = wanted & self.source.extent
+            pixels = read(self.source, present)
+            if present != wanted:
+                missing = (0, wanted.height - present.height), (0, wanted.width - present.width), (0, 0)
+                pixels = np.pad(pixels, missing, mode="edge")
+            out[part.within(rect)] = cv2.resize(pixels, part.shape[::-1], interpolation=cv2.INTER_AREA)
+
+        spread(reduce, rect.cells(ceil_div(_REDUCE_SOURCE_SIDE, self.factor)))
+
+
+@dataclass(frozen=True)
+class _Warped:
+    source: Raster
+    extent: Rect
+    mpp: Mpp
+
+    def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
+        grid = rect.on_grid(_WARP_CELL)
+        held = self._source_of(grid.scaled(_WARP_CELL))
+        pixels = read(self.source, held, spread)
+
+        def warp_row(row: int) -> None:
+            for column in range(grid.left, grid.right):
+                cell = Rect.cell(column, row, _WARP_CELL, _WARP_CELL)
+                crop, part = self._source_of(cell), cell & rect
+                x, y = self._source_xy(cell.left, cell.top)
+                out[part.within(rect)] = cv2.warpAffine(
+                    pixels[crop.within(held)],
+                    np.array([[self._step[0], 0, x - crop.left], [0, self._step[1], y - crop.top]]),
+                    (_WARP_CELL, _WARP_CELL),
+                    flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+                    borderMode=cv2.BORDER_REPLICATE,
+                )[part.within(cell)]
+
+        spread(warp_row, range(grid.top, grid.bottom))
+
+    @cached_property
+    def _step(self) -> tuple[float, float]:
+        return self.mpp[0] / self.source.mpp[0], self.mpp[1] / self.source.mpp[1]
+
+    def _source_xy(self, x: int, y: int) -> tuple[float, float]:
+        """Where a pixel's centre lies among the source's pixel centres."""
+        return (x + 0.5) * self._step[0] - 0.5, (y + 0.5) * self._step[1] - 0.5
+
+    def _source_of(self, rect: Rect) -> Rect:
+        left, top = map(math.floor, self._source_xy(rect.left, rect.top))
+        right, bottom = map(math.floor, self._source_xy(rect.right - 1, rect.bottom - 1))
+        return Rect(left, top, right, bottom).grown(1, 2) & self.source.extent

@@ -1,0 +1,1 @@
+"""Training pairs, the networks and the training loop."""

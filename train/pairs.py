@@ -1,0 +1,70 @@
+"""The table of training pairs, and its split by patient."""
+
+import logging
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+from multivstain.errors import MvsError
+from multivstain.tables import Row, read_table
+
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "val", "validation"), "valid"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_VALIDATION_SHARE = 0.15
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Pair:
+    he: Path
+    protein: Path
+    patient: str
+    he_mpp: float | None
+
+
+def read_pairs(table: Path) -> dict[str, list[Pair]]:
+    """The pairs of "train", "valid" and "test". A table that validates on nothing lends training patients."""
+    rows = read_table(table, required=("he", "protein", "patient"))
+    has_splits = any(row.text("split") for row in rows)
+    splits: dict[str, list[Pair]] = {"train": [], "valid": [], "test": []}
+    first_seen: dict[str | Path, tuple[str, int]] = {}
+    for row in rows:
+        split = _split_of(row) if has_splits else "train"
+        pair = Pair(row.file("he"), row.file("protein"), row.text("patient").casefold(), row.number("he_mpp"))
+        for key, name in (
+            (pair.patient, f"patient {row.text('patient')}"),
+            (pair.he.resolve(), pair.he.name),
+        ):
+            other, line = first_seen.setdefault(key, (split, row.line))
+            if other != split:
+                raise row.error(
+                    f"{name} is in split {split} here, and in {other} on line {line}.\n"
+                    "Keep each patient in one split, or the scores will flatter the model."
+                )
+        splits[split].append(pair)
+    if not splits["train"]:
+        raise MvsError(
+            f"{table} has no training pairs.\nAdd rows, with the split train or with no split column."
+        )
+    if not splits["valid"]:
+        splits["train"], splits["valid"] = _hold_out(splits["train"], table)
+    return splits
+
+
+def _split_of(row: Row) -> str:
+    if (name := row.text("split").casefold()) not in _SPLIT_NAMES:
+        raise row.error(f"the split is {row.text('split')!r}.\nWrite train, valid or test.")
+    return _SPLIT_NAMES[name]
+
+
+def _hold_out(pairs: list[Pair], table: Path) -> tuple[list[Pair], list[Pair]]:
+    patients = sorted({pair.patient for pair in pairs})
+    if len(patients) < 2:
+        raise MvsError(f"{table} has one training patient, and none to validate on.\nAdd a second patient.")
+    held = set(random.Random(0).sample(patients, max(1, round(_VALIDATION_SHARE * len(patients)))))
+    log.info("The table has no validation split: holding out %d of %d patients.", len(held), len(patients))
+    return [p for p in pairs if p.patient not in held], [p for p in pairs if p.patient in held]

@@ -1,0 +1,98 @@
+"""The translator: a U-Net from H&E to all markers at a quarter of the resolution."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Head = Literal["linear", "relu"]
+
+DOWNSCALE = 4
+STRIDE = 256
+LEAK = 0.2
+# Index of each encoder block that also sees the image, resized to its input.
+IMAGE_FED = (2, 4, 6)
+
+
+def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, stride, padding=1, padding_mode="reflect")
+
+
+def _doubled(x: Tensor) -> Tensor:
+    return functional.interpolate(x, scale_factor=2)
+
+
+class Down(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv = _convolution(inputs, outputs, stride=2)
+        self.norm = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.leaky_relu(self.norm(self.conv(x)), LEAK, inplace=True)
+
+
+class Up(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv = _convolution(inputs, outputs)
+        self.norm = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.leaky_relu(self.norm(self.conv(_doubled(x))), LEAK, inplace=True)
+
+
+class Output(nn.Module):
+    def __init__(self, inputs: int, markers: int, head: Head) -> None:
+        super().__init__()
+        self.conv = _convolution(inputs, markers)
+        self.rectified = head == "relu"
+        # Starting just above zero everywhere keeps a ReLU head alive on a sparse marker.
+        with torch.no_grad():
+            self.conv.weight.mul_(0.1)
+        assert self.conv.bias is not None
+        nn.init.constant_(self.conv.bias, 0.1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.conv(_doubled(x))
+        return y.relu() if self.rectified else y
+
+
+class Translator(nn.Module):
+    """Takes RGB in 0 to 1, batch × 3 × height × width, with sides that are multiples of `STRIDE`."""
+
+    def __init__(self, markers: int, *, width: int = 32, head: Head = "linear") -> None:
+        super().__init__()
+        self.width, self.head = width, head
+        w = width
+        outputs = [w // 4, w // 2, w, 2 * w, 4 * w, 8 * w, 8 * w]
+        inputs = [channels + 3 * (index in IMAGE_FED) for index, channels in enumerate([3, *outputs[:-1]])]
+        self.encoder = nn.ModuleList(map(Down, inputs, outputs))
+        self.centre_down = Down(8 * w, 8 * w)
+        self.centre_up = Up(8 * w, 8 * w)
+        self.decoder = nn.ModuleList([Up(16 * w, 8 * w), Up(16 * w, 4 * w), Up(8 * w, 2 * w), Up(4 * w, w)])
+        self.output = Output(2 * w, markers, head)
+        self.coarse_outputs = nn.ModuleList([Output(16 * w, markers, head), Output(8 * w, markers, head)])
+
+    def forward(self, image: Tensor) -> Tensor:
+        """The markers at 1/4 scale."""
+        y: Tensor = self.output(self._decoder_inputs(image)[-1])
+        return y
+
+    def pyramid(self, image: Tensor) -> list[Tensor]:
+        """The markers at 1/64, 1/16 and 1/4 scale, for losses that judge several scales."""
+        heads = [*self.coarse_outputs, self.output]
+        return [head(x) for head, x in zip(heads, self._decoder_inputs(image)[::2], strict=True)]
+
+    def _decoder_inputs(self, image: Tensor) -> list[Tensor]:
+        x, skips = image, []
+        for index, block in enumerate(self.encoder):
+            if index in IMAGE_FED:
+                x = torch.cat([x, functional.interpolate(image, x.shape[2:], mode="bilinear").to(x.dtype)], 1)
+            x = block(x)
+            skips.append(x)
+        joined = [torch.cat([skips.pop(), self.centre_up(self.centre_down(x))], 1)]
+        for block in self.decoder:
+            joined.append(torch.cat([skips.pop(), block(joined[-1])], 1))
+        return joined
