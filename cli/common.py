@@ -2,12 +2,18 @@
 
 import functools
 import logging
+import signal
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from multivstain import MvsError, __version__
+
+
+def one_of(*choices: str) -> click.Choice[str]:
+    return click.Choice(choices, case_sensitive=False)
 
 
 def command(function: Callable[..., tuple[object, str]]) -> click.Command:
@@ -24,6 +30,8 @@ def command(function: Callable[..., tuple[object, str]]) -> click.Command:
         log = logging.getLogger("multivstain")
         log.handlers = [_AboveTheBar()]
         log.setLevel(logging.INFO)
+        # A scheduler's SIGTERM cleans up as Ctrl-C does.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             result, sentence = function(**options)
         except MvsError as error:
@@ -47,8 +55,6 @@ def command(function: Callable[..., tuple[object, str]]) -> click.Command:
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        import sys
-
         from tqdm import tqdm
 
         tqdm.write(self.format(record), file=sys.stderr)

@@ -5,16 +5,16 @@ from typing import Any
 
 import click
 
-from multivstain.cli.common import command
+from multivstain.cli.common import command, one_of
 
 
 @command
 @click.argument("pairs", type=Path)
 @click.option("-o", "--out", type=Path, default="run", help="The folder for best.pt and last.pt.")
-@click.option("--method", type=click.Choice(["regression"], case_sensitive=False), default="regression")
+@click.option("--method", type=one_of("regression"), default="regression")
 @click.option("--steps", default=6000, help="Batches to learn from.")
 @click.option("--width", default=32, help="The network's width: a multiple of 4.")
-@click.option("--head", type=click.Choice(["linear", "relu"], case_sensitive=False), default="linear")
+@click.option("--head", type=one_of("linear", "relu"), default="linear")
 @click.option("--batch", default=16, help="Crops in a batch.")
 @click.option("--crop", default=512, help="A crop's side in H&E pixels: a multiple of 256.")
 @click.option("--learning-rate", default=2e-3, help="The schedule's peak.")

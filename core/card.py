@@ -53,6 +53,10 @@ class Geometry(Struct, frozen=True):
     def context(self) -> int:
         return self.context_before + self.context_after
 
+    def takes(self, mpp: float) -> bool:
+        """Whether pixels of this size go into the network without resampling."""
+        return self.native_mpp[0] <= mpp <= self.native_mpp[1]
+
 
 class Training(Struct, frozen=True):
     """How and on what the model was trained. Pairs are known by a hash of their H&E file, never by name."""

@@ -20,28 +20,27 @@ _SLACK = 1e-6
 
 def as_model_input(raster: Raster, geometry: Geometry) -> Raster:
     """The image itself if the model takes its pixel size, or else resampled to the model's own."""
-    finest, coarsest = geometry.native_mpp
-    if all(finest <= mpp <= coarsest for mpp in raster.mpp):
+    if all(map(geometry.takes, raster.mpp)):
         return raster
-    return resampled(raster, geometry.input_mpp)
+    return resampled(raster, (geometry.input_mpp, geometry.input_mpp))
 
 
-def resampled(raster: Raster, mpp: float) -> Raster:
-    """The same field with square pixels of `mpp` µm: area reduction by a whole factor, then bilinear."""
-    factor = math.floor(mpp / max(raster.mpp) + _SLACK)
-    width, height = (
-        max(1, math.ceil(side * size / mpp - 1e-3))
-        for side, size in zip((raster.extent.width, raster.extent.height), raster.mpp, strict=True)
-    )
+def resampled(raster: Raster, mpp: Mpp) -> Raster:
+    """The same field with pixels of `mpp` µm: area reduction by a whole factor, then bilinear."""
+    step_x, step_y = mpp[0] / raster.mpp[0], mpp[1] / raster.mpp[1]
+    # A last pixel that the image only partly fills still counts.
+    width = max(1, math.ceil(raster.extent.width / step_x - 1e-3))
+    height = max(1, math.ceil(raster.extent.height / step_y - 1e-3))
+    factor = max(1, math.floor(min(step_x, step_y) + _SLACK))
     if factor > 1:
-        raster = Reduced(raster, factor)
-    if all(math.isclose(size, mpp, rel_tol=_SLACK) for size in raster.mpp):
+        raster = _Reduced(raster, factor)
+    if max(abs(step_x - factor), abs(step_y - factor)) < _SLACK:
         return raster
-    return _Warped(raster, Rect.sized(width, height), (mpp, mpp))
+    return _Warped(raster, Rect.sized(width, height), mpp)
 
 
 @dataclass(frozen=True)
-class Reduced:
+class _Reduced:
     """Means over squares of `factor` pixels. A square that the edge cuts repeats its last pixels."""
 
     source: Raster

@@ -116,7 +116,7 @@ def _he_at_input_size(pair: Pair, multiplex: Multiplex, geometry: Geometry) -> R
             f"({protein_sides[0]} × {protein_sides[1]} px{protein_size}) do not cover the same field.\n"
             "Crop both to the same field, and check he_mpp."
         )
-    raster = resampled(ArrayRaster(pixels, mpp), geometry.input_mpp)
+    raster = resampled(ArrayRaster(pixels, mpp), (geometry.input_mpp, geometry.input_mpp))
     if min(raster.extent.shape) < geometry.downscale:
         raise MvsError(f"{pair.he} is smaller than one output pixel.\nLeave this pair out.")
     return read(raster, raster.extent)

@@ -1,0 +1,116 @@
+"""From a checkpoint to a checked model file."""
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from multivstain.card import Geometry
+from multivstain.errors import ModelError, MvsError
+from multivstain.export.rewrite import rewritten
+from multivstain.export.verify import Errors, make_reference, measure_errors
+from multivstain.files import PathLike, written_whole
+from multivstain.geometry import round_up
+from multivstain.runtime.graph import typed
+from multivstain.runtime.model_file import attach_card, model_hash
+from multivstain.runtime.reference import TOLERANCE
+from multivstain.train.checkpoint import load_checkpoint
+
+# Exact windows differ by float32 rounding alone, which is near 1e-6.
+_SHIFT_TOLERANCE = TOLERANCE / 10
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Exported:
+    """The errors are the largest differences from the checkpoint, in levels of 255."""
+
+    model: Path
+    model_hash: str
+    markers: list[str]
+    context: tuple[int, int]
+    exact: bool
+    float32_error: float
+    float16_error: float
+    float16_safe: bool
+
+
+def export(
+    checkpoint: PathLike,
+    out: PathLike,
+    *,
+    precision: str = "fp32",
+    context: int | None = None,
+    overwrite: bool = False,
+) -> Exported:
+    """Write the checkpoint as one ONNX file with its card, or fail if that would not give the same stain.
+
+    `precision` sets only how the weights are stored. `context` caps the pixels read around each window.
+    """
+    if precision not in ("fp32", "fp16"):
+        raise MvsError(f"--precision is {precision!r}.\nChoose fp32 or fp16.")
+    source, path = Path(checkpoint), Path(out)
+    loaded = load_checkpoint(source)
+    geometry = _with_context(loaded.card.geometry, context)
+    # Overflow and NaN are not warned of one by one: the comparison below finds them all.
+    with written_whole(path, overwrite=overwrite, inputs=[source]) as partial, np.errstate(all="ignore"):
+        model = typed(rewritten(loaded.translator, geometry), half=precision == "fp16")
+        errors = measure_errors(model, loaded.translator, loaded.card.geometry)
+        _check(errors, geometry, source, precision)
+        safe = errors.float16 <= TOLERANCE
+        if not safe:
+            log.warning(
+                "float16 is off by %.2f of 255, so GPUs will run this model in float32.", 255 * errors.float16
+            )
+        card = replace(
+            loaded.card, geometry=geometry, float16_safe=safe, reference=make_reference(model, geometry)
+        )
+        attach_card(model, card)
+        partial.write_bytes(model.SerializeToString())
+    return Exported(
+        model=path,
+        model_hash=model_hash(model),
+        markers=card.marker_names,
+        context=(geometry.context_before, geometry.context_after),
+        exact=geometry.exact,
+        float32_error=255 * errors.float32,
+        float16_error=255 * errors.float16,
+        float16_safe=safe,
+    )
+
+
+def _with_context(geometry: Geometry, context: int | None) -> Geometry:
+    if context is None:
+        return geometry
+    if context < 0:
+        raise MvsError(f"--context is {context}.\nGive 0 or more pixels, or leave it out for exact seams.")
+    if (rounded := round_up(context, geometry.stride)) != context:
+        log.info("--context is rounded up to %d, a multiple of the network's stride.", rounded)
+    if rounded >= max(geometry.context_before, geometry.context_after):
+        return geometry
+    return replace(geometry, context_before=rounded, context_after=rounded, exact=False)
+
+
+def _check(errors: Errors, geometry: Geometry, source: Path, precision: str) -> None:
+    if not errors.float32 <= TOLERANCE:
+        finite = math.isfinite(errors.float32)
+        problem = (
+            f"is off by {255 * errors.float32:.2f} of 255, where 1 is allowed"
+            if finite
+            else "gives NaN or infinity"
+        )
+        fix = (
+            "Export with --precision fp32."
+            if precision == "fp16"
+            else "Export an earlier checkpoint, or train again."
+        )
+        raise ModelError(f"Exported, {source} {problem}.\n{fix}")
+    if geometry.exact and not errors.shifted <= _SHIFT_TOLERANCE:
+        raise ModelError(
+            f"The context in the card of {source} is not exact: shifted windows differ by "
+            f"{255 * errors.shifted:.2f} of 255.\nExport with --context {geometry.stride}, which blends the seams."
+        )

@@ -1,0 +1,33 @@
+"""The demonstration: a generated slide, stained by the bundled model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from multivstain.files import check_replaceable, written_whole
+from multivstain.runtime.staining import Summary, stain_all
+from multivstain.slides.preview import write_preview
+from multivstain.slides.slide import Slide
+from multivstain.slides.stained import open_stained
+from multivstain.slides.synthetic import generate_section, write_slide
+
+
+@dataclass(frozen=True)
+class Demo:
+    stain: Summary
+    preview: Path
+
+
+def run_demo(folder: Path, *, overwrite: bool = False) -> Demo:
+    slide, output, preview = (folder / name for name in ("slide.tiff", "stain.ome.tif", "preview.png"))
+    for path in (slide, output, preview):
+        check_replaceable(path, overwrite=overwrite)
+    with written_whole(slide, overwrite=overwrite) as partial:
+        write_slide(partial, generate_section(4800, 3600, glass=True).rgb)
+    (summary,) = stain_all([slide], "demo", output, overwrite=overwrite, progress=True)
+    with (
+        written_whole(preview, overwrite=overwrite) as partial,
+        Slide(slide) as he,
+        open_stained(output) as stain,
+    ):
+        write_preview(partial, he, stain)
+    return Demo(summary, preview)

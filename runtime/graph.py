@@ -1,0 +1,79 @@
+"""Preparing a model's graph for any back end: its float type, and one tail."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+STAIN, CHECKSUM = "tail/stain", "tail/checksum"
+
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
+
+
+@dataclass(frozen=True)
+class Tail:
+    """Which of the model's channels to give, and whether as uint8 or as float32 in 0 to 1."""
+
+    channels: tuple[int, ...]
+    uint8: bool
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        return np.dtype(np.uint8 if self.uint8 else np.float32)
+
+
+def typed(model: onnx.ModelProto, *, half: bool) -> onnx.ModelProto:
+    """A copy whose weights and arithmetic are all float16, or all float32."""
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    graph, wanted = result.graph, TensorProto.FLOAT16 if half else TensorProto.FLOAT
+    # A Resize's scales are float32 by definition.
+    scales = {name for node in graph.node if node.op_type == "Resize" for name in node.input[1:]}
+    for tensor in graph.initializer:
+        if tensor.data_type in _FLOATS and tensor.data_type != wanted and tensor.name not in scales:
+            values = numpy_helper.to_array(tensor).astype(helper.tensor_dtype_to_np_dtype(wanted))
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for node in graph.node:
+        if node.op_type == "Cast" and node.attribute[0].i in _FLOATS:
+            node.attribute[0].i = wanted
+    graph.output[0].type.tensor_type.elem_type = wanted
+    return result
+
+
+def prepared(model: onnx.ModelProto, tail: Tail, *, half: bool) -> onnx.ModelProto:
+    """The typed graph, giving `STAIN` and `CHECKSUM`.
+
+    The checksum adds up the unclipped values, because clipping and casting would turn a NaN into a quiet 0.
+    """
+    result = typed(model, half=half)
+    graph = result.graph
+    output = graph.output.pop()
+    value = output.name
+
+    def then(operator: str, *constants: float | Sequence[int], **attributes: int) -> None:
+        nonlocal value
+        name = f"tail/{len(graph.node)}"
+        names = [f"{name}.{index}" for index in range(len(constants))]
+        for constant, constant_name in zip(constants, names, strict=True):
+            array = np.array(constant, np.int64 if isinstance(constant, Sequence) else np.float32)
+            graph.initializer.append(numpy_helper.from_array(array, constant_name))
+        graph.node.append(helper.make_node(operator, [value, *names], [name], **attributes))  # type: ignore[arg-type]
+        value = name
+
+    if tail.channels != tuple(range(output.type.tensor_type.shape.dim[1].dim_value)):
+        then("Gather", tail.channels, axis=1)
+    if half:
+        then("Cast", to=TensorProto.FLOAT)
+    graph.node.append(helper.make_node("ReduceSum", [value], [CHECKSUM], keepdims=0))
+    then("Clip", 0.0, 1.0)
+    if tail.uint8:
+        then("Mul", 255.0)
+        then("Round")
+        then("Cast", to=TensorProto.UINT8)
+    graph.node[-1].output[0] = STAIN
+    stain_type = helper.np_dtype_to_tensor_dtype(tail.dtype)
+    graph.output.append(helper.make_tensor_value_info(STAIN, stain_type, [1, len(tail.channels), None, None]))
+    graph.output.append(helper.make_tensor_value_info(CHECKSUM, TensorProto.FLOAT, []))
+    return result

@@ -1,0 +1,58 @@
+"""The model file: one ONNX graph, with its card in the metadata."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from multivstain.card import Card, parse_card
+from multivstain.errors import ModelError
+
+_CARD_KEY = "multivstain.card"
+
+
+def attach_card(graph: onnx.ModelProto, card: Card) -> None:
+    onnx.helper.set_model_props(graph, {_CARD_KEY: card.to_json()})
+
+
+def read_model_file(path: Path) -> tuple[onnx.ModelProto, Card]:
+    fix = "Give an .onnx file that mvs-export wrote, or 'demo'."
+    try:
+        graph = onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"Cannot read the model {path}: {error.strerror}.\n{fix}") from error
+    except DecodeError as error:
+        if path.suffix.lower() == ".pt":
+            raise ModelError(
+                f"{path} is a checkpoint.\nExport it first: mvs-export {path} -o model.onnx"
+            ) from error
+        raise ModelError(f"{path} is damaged, or is not an ONNX file.\n{fix}") from error
+    if not (text := _card_text(graph)):
+        raise ModelError(f"{path} has no model card, so its markers and pixel size are unknown.\n{fix}")
+    card = parse_card(text, source=str(path))
+    if not _has_whole_reference(card):
+        raise ModelError(f"{path} has a damaged model card: its reference does not fit.\nExport it again.")
+    return graph, card
+
+
+def model_hash(graph: onnx.ModelProto) -> str:
+    """SHA-256 of the graph and the card as stored. Validation figures may be added later, and are left out."""
+    card = {key: value for key, value in json.loads(_card_text(graph)).items() if key != "validation"}
+    digest = hashlib.sha256(graph.graph.SerializeToString(deterministic=True))
+    digest.update(json.dumps(card, sort_keys=True).encode())
+    return digest.hexdigest()
+
+
+def _card_text(graph: onnx.ModelProto) -> str:
+    return next((entry.value for entry in graph.metadata_props if entry.key == _CARD_KEY), "")
+
+
+def _has_whole_reference(card: Card) -> bool:
+    reference, geometry = card.reference, card.geometry
+    return (
+        reference is not None
+        and len(reference.tile) == 3 * geometry.stride**2
+        and len(reference.output) == 4 * len(card.markers) * (reference.kept // geometry.downscale) ** 2
+    )

@@ -1,0 +1,139 @@
+"""Dividing an output into blocks, and each block into the windows that the network runs.
+
+Rectangles here are in output pixels, except where a name says input.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from multivstain.card import Geometry
+from multivstain.errors import MvsError
+from multivstain.geometry import Rect, round_up
+from multivstain.slides.mask import Mask
+from multivstain.slides.tiles import TILE
+
+# A larger window takes many gigabytes, and saves next to nothing.
+MOST_TILE = 16384
+DEFAULT_TILE = 4096
+DEFAULT_BLENDED_TILE = 2048
+DEFAULT_BLEND = 512
+
+# Blended windows that straddle two blocks run twice, so those blocks are larger.
+_BLOCK_SIDE, _BLENDED_BLOCK_SIDE = 4 * TILE, 8 * TILE
+# What a kept pixel costs in the decoder, where a window's pixel costs 1 in decoding and the encoder.
+_DECODER_COST = 1.0
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whole output tiles, cut to the image, and the kept part of every window that they need."""
+
+    rect: Rect
+    windows: tuple[Rect, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Windows lie `step` apart, and each reaches `overlap` back into the one before."""
+
+    geometry: Geometry
+    step: int
+    overlap: int
+
+    @classmethod
+    def choose(cls, geometry: Geometry, *, tile: int | None = None, blend: int | None = None) -> "Layout":
+        """`tile` and `blend` are in input pixels, and are rounded up to the model's stride."""
+        if blend is None:
+            blend = 0 if geometry.exact else DEFAULT_BLEND
+        if tile is None:
+            tile = DEFAULT_BLENDED_TILE if blend else DEFAULT_TILE
+        if not 0 < tile <= MOST_TILE:
+            raise MvsError(f"--tile is {tile}.\nGive 1 to {MOST_TILE} pixels; the default is {DEFAULT_TILE}.")
+        if not 0 <= blend <= DEFAULT_TILE:
+            raise MvsError(f"--blend is {blend}.\nGive 0 to {DEFAULT_TILE} pixels, or leave it out.")
+        step, overlap = (round_up(side, geometry.stride) // geometry.downscale for side in (tile, blend))
+        return cls(geometry, step, overlap)
+
+    @cached_property
+    def stride(self) -> int:
+        return self.geometry.stride // self.geometry.downscale
+
+    @property
+    def block_side(self) -> int:
+        least = _BLENDED_BLOCK_SIDE if self.overlap else _BLOCK_SIDE
+        return round_up(max(1, least // self.step) * self.step, TILE)
+
+    def input_of(self, window: Rect) -> Rect:
+        """What the network reads to give `window`, in input pixels."""
+        geometry = self.geometry
+        return window.scaled(geometry.downscale).grown(geometry.context_before, geometry.context_after)
+
+    def blocks(self, mask: Mask) -> list[Block]:
+        """Every block that holds stained pixels, row by row."""
+        rects = (cell & mask.extent for cell in mask.extent.cells(self.block_side))
+        windows = self._shrunk_windows if self.geometry.exact and not self.overlap else self._fixed_windows
+        return [Block(rect, tuple(windows(rect, mask))) for rect in rects if mask.touched_by(rect).any()]
+
+    def _snapped(self, rect: Rect) -> Rect:
+        return rect.on_grid(self.stride).scaled(self.stride)
+
+    def _fixed_windows(self, rect: Rect, mask: Mask) -> Iterator[Rect]:
+        """Where a window's edge shows in its values, it must lie the same whichever block asks."""
+        limit = self._snapped(mask.extent).grown(self.overlap, self.overlap)
+        for cell in rect.grown(0, self.overlap).cells(self.step):
+            window = cell.grown(self.overlap, 0) & limit
+            if window & rect and mask.touched_by(window & rect).any():
+                yield window
+
+    def _shrunk_windows(self, rect: Rect, mask: Mask) -> Iterator[Rect]:
+        """With exact context any window on the stride grid will do, so windows hug the tissue."""
+        whole = self._snapped(rect)
+        for cell in Rect.sized(whole.width, whole.height).cells(self.step):
+            window = cell.moved(whole.left, whole.top) & whole
+            part = window & rect
+            if mask.touched_by(part).all():
+                yield window
+                continue
+            stained = np.zeros(window.shape, bool)
+            stained[part.within(window)] = mask.pixels(part)
+            rows = stained.reshape(-1, self.stride, window.width).any(axis=1)
+            occupied = rows.reshape(len(rows), -1, self.stride).any(axis=2)
+            for piece in self._pieces(occupied, Rect.sized(*occupied.shape[::-1])):
+                yield piece.scaled(self.stride).moved(window.left, window.top)
+
+    def _pieces(self, occupied: NDArray[np.bool_], region: Rect) -> Iterator[Rect]:
+        """Cover the occupied squares of `region`, cutting it in two for as long as that saves work."""
+        if not (box := _bounding_box(occupied, region)):
+            return
+        cuts = [
+            *(
+                (Rect(box.left, box.top, x, box.bottom), Rect(x, box.top, box.right, box.bottom))
+                for x in range(box.left + 1, box.right)
+            ),
+            *(
+                (Rect(box.left, box.top, box.right, y), Rect(box.left, y, box.right, box.bottom))
+                for y in range(box.top + 1, box.bottom)
+            ),
+        ]
+        costs = [sum(self._cost(_bounding_box(occupied, half)) for half in cut) for cut in cuts]
+        if not costs or min(costs) >= self._cost(box):
+            yield box
+            return
+        for half in cuts[costs.index(min(costs))]:
+            yield from self._pieces(occupied, half)
+
+    def _cost(self, squares: Rect) -> float:
+        context = self.geometry.context / self.geometry.stride
+        return (squares.width + context) * (squares.height + context) + _DECODER_COST * squares.area
+
+
+def _bounding_box(occupied: NDArray[np.bool_], region: Rect) -> Rect:
+    rows, columns = occupied[region.slices].nonzero()
+    if not len(rows):
+        return Rect.sized(0, 0)
+    box = Rect(int(columns.min()), int(rows[0]), int(columns.max()) + 1, int(rows[-1]) + 1)
+    return box.moved(region.left, region.top)

@@ -1,0 +1,48 @@
+"""Proving that a lane computes what the model's card says, before it touches a slide."""
+
+import numpy as np
+
+from multivstain.card import Card
+from multivstain.errors import BackendError
+from multivstain.runtime.backend import Backend
+from multivstain.runtime.graph import Tail
+from multivstain.slides.raster import Rgb
+
+TOLERANCE = 1 / 255
+
+
+def reference_window(tile: bytes, stride: int, shape: tuple[int, int]) -> Rgb:
+    """The tile, repeated to a window of `shape`."""
+    pixels = np.frombuffer(tile, np.uint8).reshape(stride, stride, 3)
+    return np.tile(pixels, (shape[0] // stride, shape[1] // stride, 1))
+
+
+def check_lanes(backend: Backend, card: Card, tail: Tail, shape: tuple[int, int]) -> None:
+    """Prepare every lane for windows of `shape`, and check its answer to one.
+
+    With exact context a repeated input gives a repeated output, so the reference serves any shape.
+    Without, it serves only the window it was made for.
+    """
+    geometry, reference = card.geometry, card.reference
+    assert reference is not None
+    if not geometry.exact:
+        shape = (reference.kept + geometry.context,) * 2
+    side = reference.kept // geometry.downscale
+    expected = np.frombuffer(reference.output, "<f4").reshape(-1, side, side)[list(tail.channels)].clip(0, 1)
+    rows, columns = ((length - geometry.context) // reference.kept for length in shape)
+    window = reference_window(reference.tile, geometry.stride, shape)
+    full_scale, rounding = (255, 0.5 / 255) if tail.uint8 else (1, 0)
+    for lane in backend.lanes:
+        out = np.zeros((len(expected), rows * side, columns * side), tail.dtype)
+        lane.prepare(shape)
+        checksum = lane.run(window, out)
+        repeats = out.reshape(-1, rows, side, columns, side)
+        extremes = np.array([repeats.min(axis=1).min(axis=2), repeats.max(axis=1).max(axis=2)], np.float32)
+        error = np.abs(extremes / full_scale - expected).max() if np.isfinite(checksum) else np.nan
+        if not error <= TOLERANCE + rounding:
+            raise BackendError(
+                f"Back end {backend.name} does not reproduce the model's reference: "
+                f"it is off by {255 * error:.1f} of 255.\n"
+                "The model file is damaged, or the back end is broken. Copy or export the model again, "
+                "or choose another --backend."
+            )

@@ -1,0 +1,62 @@
+"""Joining windows into a block: blending, the output's type, and the tissue mask."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from multivstain.geometry import Rect
+from multivstain.runtime.plan import Layout
+from multivstain.slides.mask import Mask
+from multivstain.slides.metadata import FULL_SCALE
+
+
+def feather(start: int, positions: NDArray[np.integer], *, step: int, overlap: int) -> NDArray[np.float32]:
+    """Along one axis, the weights of the window that begins at `start`.
+
+    Each window fades out exactly as the next fades in, so the weights sum to one at every position. The fade
+    is flat at both ends, which all but silences a window's border, where it is most wrong.
+    """
+
+    def faded_in(first: int) -> NDArray[np.float64]:
+        share = np.clip((positions + 0.5 - first) / overlap, 0, 1)
+        return np.asarray(share * share * (3 - 2 * share))
+
+    return (faded_in(start) - faded_in(start + step)).astype(np.float32)
+
+
+def lanes_give_uint8(layout: Layout, dtype: np.dtype[Any]) -> bool:
+    """Rounding can be left to the back end unless windows are blended afterwards."""
+    return dtype == np.uint8 and not layout.overlap
+
+
+class Canvas:
+    """One block while its windows arrive."""
+
+    def __init__(self, rect: Rect, markers: int, layout: Layout, dtype: np.dtype[Any]) -> None:
+        self._rect, self._layout, self._dtype = rect, layout, dtype
+        self._pixels = np.zeros(
+            (markers, *rect.shape), np.uint8 if lanes_give_uint8(layout, dtype) else np.float32
+        )
+
+    def add(self, window: Rect, values: NDArray[Any]) -> None:
+        part = window & self._rect
+        source, target = values[:, *part.within(window)], self._pixels[:, *part.within(self._rect)]
+        if not self._layout.overlap:
+            target[...] = source
+            return
+        step, overlap = self._layout.step, self._layout.overlap
+        rows = feather(window.top, np.arange(part.top, part.bottom), step=step, overlap=overlap)
+        columns = feather(window.left, np.arange(part.left, part.right), step=step, overlap=overlap)
+        target += source * np.outer(rows, columns)
+
+    def finished(self, mask: Mask) -> NDArray[Any]:
+        pixels: NDArray[Any] = self._pixels
+        if self._layout.overlap:
+            np.minimum(pixels, 1, out=pixels)
+        if pixels.dtype != self._dtype:
+            pixels *= FULL_SCALE[self._dtype.name]
+            pixels = np.rint(pixels, out=pixels).astype(self._dtype)
+        if not mask.touched_by(self._rect).all():
+            pixels *= mask.pixels(self._rect)
+        return pixels

@@ -1,0 +1,135 @@
+"""Writing a pyramidal OME-TIFF from blocks that arrive in any order, on any thread."""
+
+import itertools
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+from numpy.typing import NDArray
+
+from multivstain.geometry import Rect
+from multivstain.slides.metadata import Metadata, to_ome_xml
+from multivstain.slides.raster import Spread
+from multivstain.slides.tiles import (
+    TILE,
+    blank_tile,
+    decode_tile,
+    encode_tiles,
+    halved,
+    level_extents,
+    uses_predictor,
+)
+
+
+class PyramidWriter:
+    """tifffile writes the skeleton, tiles are appended as they come, and `finish` fills in where they lie.
+
+    Blocks are the squares of a grid of `block_side` pixels. One that is never written reads as zero.
+    Use it as a context manager.
+    """
+
+    def __init__(self, path: Path, metadata: Metadata, *, block_side: int) -> None:
+        self._path, self._dtype, self._channels = path, metadata.dtype, len(metadata.markers)
+        self._extents = level_extents(metadata.mask.extent)
+        # A block makes those levels by itself in which it still fills whole tiles.
+        whole = [level for level in range(len(self._extents)) if block_side % (TILE << level) == 0]
+        self._block_levels = len(whole)
+        self._write_skeleton(metadata)
+        self._lock = threading.Lock()
+        self._file = path.open("rb+")
+        blank = blank_tile(self._dtype)
+        self._blank_offset = self._append(blank)
+        # For each level: channel × row × column × (offset, size).
+        self._places = [
+            np.tile(
+                np.array([self._blank_offset, len(blank)], "<u8"),
+                (self._channels, *extent.on_grid(TILE).shape, 1),
+            )
+            for extent in self._extents
+        ]
+
+    def __enter__(self) -> "PyramidWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def write_block(self, rect: Rect, pixels: NDArray[Any], spread: Spread) -> None:
+        """`pixels` is channels × height × width, and `rect` is a block, cut to the image."""
+
+        def write_channel(channel: int) -> None:
+            plane = pixels[channel]
+            for level in range(self._block_levels):
+                plane = halved(plane) if level else plane
+                self._write_plane(
+                    level, channel, (rect.left >> level) // TILE, (rect.top >> level) // TILE, plane
+                )
+
+        spread(write_channel, range(self._channels))
+
+    def finish(self, spread: Spread) -> None:
+        """Make the coarse levels, each from the tiles of the one below, and complete the file."""
+        for level in range(self._block_levels, len(self._extents)):
+            rows = range(self._places[level].shape[1])
+            spread(self._write_coarse_row, itertools.product([level], range(self._channels), rows))
+        self._file.close()
+        with tifffile.TiffFile(self._path, mode="r+b", is_ome=False) as tiff:
+            for channel, first in enumerate(tiff.pages):
+                for places, page in zip(self._places, [first, *(first.aspage().pages or ())], strict=True):
+                    for column, name in enumerate(("TileOffsets", "TileByteCounts")):
+                        values = places[channel, ..., column].tobytes()
+                        page.aspage().tags[name].overwrite(values, dtype=tifffile.DATATYPE.LONG8)
+
+    def _write_skeleton(self, metadata: Metadata) -> None:
+        with tifffile.TiffWriter(self._path, bigtiff=True, byteorder="<", ome=False, shaped=False) as tiff:
+            for level, extent in enumerate(self._extents):
+                tiff.write(
+                    itertools.repeat(b"\0", self._channels * extent.on_grid(TILE).area),
+                    shape=(self._channels, *extent.shape),
+                    dtype=self._dtype,
+                    tile=(TILE, TILE),
+                    photometric="minisblack",
+                    compression="adobe_deflate",
+                    predictor=uses_predictor(self._dtype),
+                    resolution=(1e4 / metadata.mpp[0] / 2**level, 1e4 / metadata.mpp[1] / 2**level),
+                    resolutionunit="centimeter",
+                    description=None if level else to_ome_xml(metadata),
+                    software="Multi-V-Stain",
+                    subifds=None if level else len(self._extents) - 1,
+                    subfiletype=1 if level else 0,
+                    metadata=None,
+                )
+
+    def _append(self, data: bytes) -> int:
+        with self._lock:
+            offset = self._file.seek(0, os.SEEK_END)
+            self._file.write(data)
+        return offset
+
+    def _write_plane(self, level: int, channel: int, column: int, row: int, plane: NDArray[Any]) -> None:
+        """Store the tiles of `plane`, whose first lies at `column` and `row`."""
+        if not plane.size:
+            return
+        tiles = encode_tiles(plane)
+        grid = Rect.sized(*plane.shape[::-1]).on_grid(TILE).moved(column, row)
+        sizes = np.array([len(tile) for tile in tiles]).reshape(grid.shape)
+        offsets = self._append(b"".join(tiles)) + sizes.cumsum().reshape(grid.shape) - sizes
+        self._places[level][channel][grid.slices][sizes > 0] = np.stack([offsets, sizes], axis=-1)[sizes > 0]
+
+    def _write_coarse_row(self, task: tuple[int, int, int]) -> None:
+        level, channel, row = task
+        for column in range(self._places[level].shape[2]):
+            below = (Rect.cell(column, row, TILE, TILE) & self._extents[level]).scaled(2)
+            places = self._places[level - 1][channel][below.on_grid(TILE).slices]
+            if (places[..., 0] != self._blank_offset).any():
+                plane = np.block([[self._read_tile(*place) for place in line] for line in places.tolist()])
+                self._write_plane(level, channel, column, row, halved(plane[: below.height, : below.width]))
+
+    def _read_tile(self, offset: int, size: int) -> NDArray[Any]:
+        with self._lock:
+            self._file.seek(offset)
+            data = self._file.read(size)
+        return decode_tile(data, self._dtype)
