@@ -37,9 +37,7 @@ def command(function: Callable[..., tuple[object, str]]) -> click.Command:
         except MvsError as error:
             raise click.ClickException(str(error)) from error
         except MemoryError as error:
-            raise click.ClickException(
-                "Out of memory.\nClose other programs, or work in smaller pieces."
-            ) from error
+            raise click.ClickException("Out of memory.\nClose other programs, or work in smaller pieces.") from error
         except ModuleNotFoundError as error:
             if error.name != "torch":
                 raise

@@ -9,25 +9,15 @@ from multivstain.cli.common import command, one_of
 
 @command
 @click.argument("slides", metavar="SLIDE...", nargs=-1, required=True)
-@click.option(
-    "--model", required=True, metavar="FILE|demo", help="A file from mvs-export, or the demo model."
-)
-@click.option(
-    "-o", "--out", required=True, metavar="FILE|DIR/", help="The .ome.tif file to write, or a folder."
-)
+@click.option("--model", required=True, metavar="FILE|demo", help="A file from mvs-export, or the demo model.")
+@click.option("-o", "--out", required=True, metavar="FILE|DIR/", help="The .ome.tif file to write, or a folder.")
 @click.option("--mpp", type=float, help="The slide's µm per pixel, where its own is missing or wrong.")
 @click.option("--markers", metavar="A,B", help="Write only these markers.")
 @click.option("--dtype", type=one_of("uint8", "uint16", "float32"), default="uint8")
 @click.option("--tissue", type=one_of("auto", "all"), default="auto", help="Skip glass, or stain everything.")
-@click.option(
-    "--backend", type=one_of("auto", "cpu", "torch"), default="auto", help="torch needs an NVIDIA GPU."
-)
-@click.option(
-    "--tile", type=int, metavar="PX", help="A window's side; smaller takes less memory and more time."
-)
-@click.option(
-    "--blend", type=int, metavar="PX", help="Overlap to feather, for a model without exact context."
-)
+@click.option("--backend", type=one_of("auto", "cpu", "torch"), default="auto", help="torch needs an NVIDIA GPU.")
+@click.option("--tile", type=int, metavar="PX", help="A window's side; smaller takes less memory and more time.")
+@click.option("--blend", type=int, metavar="PX", help="Overlap to feather, for a model without exact context.")
 def main(slides: tuple[str, ...], model: str, out: str, **options: Any) -> tuple[object, str]:
     """Predict protein markers for each H&E SLIDE, as a pyramidal OME-TIFF. For research, not diagnosis."""
     from multivstain.runtime.staining import stain_all

@@ -78,9 +78,7 @@ class Rect:
     def on_grid(self, width: int, height: int | None = None) -> "Rect":
         """The columns and rows of the grid cells that this rectangle touches."""
         height = height or width
-        return Rect(
-            self.left // width, self.top // height, ceil_div(self.right, width), ceil_div(self.bottom, height)
-        )
+        return Rect(self.left // width, self.top // height, ceil_div(self.right, width), ceil_div(self.bottom, height))
 
     def points(self) -> Iterator[tuple[int, int]]:
         """Every (x, y), row by row."""

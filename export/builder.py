@@ -37,9 +37,7 @@ class Builder:
         """Cut pixels from the sides, or for a negative number repeat the edge. The size stays free."""
         if max(before, after) > 0:
             end = -after if after > 0 else np.iinfo(np.int32).max
-            value = self.add(
-                "Slice", value, np.array([max(before, 0)] * 2), np.array([end] * 2), np.array([2, 3])
-            )
+            value = self.add("Slice", value, np.array([max(before, 0)] * 2), np.array([end] * 2), np.array([2, 3]))
         if min(before, after) < 0:
             first, last = max(-before, 0), max(-after, 0)
             value = self.add("Pad", value, np.array([0, 0, first, first, 0, 0, last, last]), mode="edge")
@@ -52,11 +50,7 @@ class Builder:
             self._nodes,
             "translator",
             [helper.make_tensor_value_info(INPUT, TensorProto.UINT8, [1, "height", "width", 3])],
-            [
-                helper.make_tensor_value_info(
-                    OUTPUT, TensorProto.FLOAT, [1, markers, "out_height", "out_width"]
-                )
-            ],
+            [helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, [1, markers, "out_height", "out_width"])],
             self._constants,
         )
         return helper.make_model(

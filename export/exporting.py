@@ -63,12 +63,8 @@ def export(
         _check(errors, geometry, source, precision)
         safe = errors.float16 <= TOLERANCE
         if not safe:
-            log.warning(
-                "float16 is off by %.2f of 255, so GPUs will run this model in float32.", 255 * errors.float16
-            )
-        card = replace(
-            loaded.card, geometry=geometry, float16_safe=safe, reference=make_reference(model, geometry)
-        )
+            log.warning("float16 is off by %.2f of 255, so GPUs will run this model in float32.", 255 * errors.float16)
+        card = replace(loaded.card, geometry=geometry, float16_safe=safe, reference=make_reference(model, geometry))
         attach_card(model, card)
         partial.write_bytes(model.SerializeToString())
     return Exported(
@@ -99,14 +95,10 @@ def _check(errors: Errors, geometry: Geometry, source: Path, precision: str) -> 
     if not errors.float32 <= TOLERANCE:
         finite = math.isfinite(errors.float32)
         problem = (
-            f"is off by {255 * errors.float32:.2f} of 255, where 1 is allowed"
-            if finite
-            else "gives NaN or infinity"
+            f"is off by {255 * errors.float32:.2f} of 255, where 1 is allowed" if finite else "gives NaN or infinity"
         )
         fix = (
-            "Export with --precision fp32."
-            if precision == "fp16"
-            else "Export an earlier checkpoint, or train again."
+            "Export with --precision fp32." if precision == "fp16" else "Export an earlier checkpoint, or train again."
         )
         raise ModelError(f"Exported, {source} {problem}.\n{fix}")
     if geometry.exact and not errors.shifted <= _SHIFT_TOLERANCE:

@@ -35,9 +35,7 @@ def rewritten(network: Translator, geometry: Geometry) -> onnx.ModelProto:
         weight, bias = _folded(block.conv, block.norm)
         if index in IMAGE_FED:
             small = graph.add("Resize", image, "", np.array([1, 1, 2.0**-index, 2.0**-index]), mode="linear")
-            x = graph.add(
-                "Add", _halving(graph, x, weight[:, :-3], bias), _halving(graph, small, weight[:, -3:] / 255)
-            )
+            x = graph.add("Add", _halving(graph, x, weight[:, :-3], bias), _halving(graph, small, weight[:, -3:] / 255))
         else:
             x = _halving(graph, x, weight if index else weight / 255, bias)
         x = graph.add("LeakyRelu", x, alpha=LEAK)
@@ -79,6 +77,4 @@ def _halving(graph: Builder, x: str, *parameters: Array) -> str:
 def _doubling(graph: Builder, x: str, weight: Array, bias: Array) -> str:
     """The four phases of the doubled output. Shuffled, n + 2 pixels have become 2n + 2: the margin stays one."""
     phases = np.einsum("pay,qbx,oiyx->pqoiab", _PHASES, _PHASES, weight, optimize=True)
-    return graph.add(
-        "Conv", x, phases.reshape(-1, *phases.shape[3:]), np.tile(bias, 4), strides=[1, 1], pads=[0] * 4
-    )
+    return graph.add("Conv", x, phases.reshape(-1, *phases.shape[3:]), np.tile(bias, 4), strides=[1, 1], pads=[0] * 4)

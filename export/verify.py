@@ -51,18 +51,12 @@ def measure_errors(model: onnx.ModelProto, network: Translator, geometry: Geomet
     expected = translate(network, first)[:, *compared.slices]
     single, moved = run_float32(model, [first, second])
     # ONNX Runtime would compute float16 in float32 on a CPU; torch rounds after each operator, as a GPU does.
-    half = (
-        TorchGraph(typed(model, half=True), torch.device("cpu"))(torch.tensor(first)[None])[0][0]
-        .float()
-        .numpy()
-    )
+    half = TorchGraph(typed(model, half=True), torch.device("cpu"))(torch.tensor(first)[None])[0][0].float().numpy()
 
     def error_of(values: NDArray[np.float32]) -> float:
         # A smaller context is the same on all sides.
         margin = (side // scale - values.shape[1]) // 2
-        inside = (
-            values if values.shape == expected.shape else values[:, *compared.moved(-margin, -margin).slices]
-        )
+        inside = values if values.shape == expected.shape else values[:, *compared.moved(-margin, -margin).slices]
         return float(np.abs(inside - expected).max())
 
     step = stride // scale
@@ -74,9 +68,7 @@ def make_reference(model: onnx.ModelProto, geometry: Geometry) -> Reference:
     """A tile with stroma, cells, epithelium and lumen in it, and the graph's answer."""
     stride = geometry.stride
     tile = (
-        generate_section(2 * stride, 2 * stride, seed=2)
-        .rgb[stride // 4 :, stride // 4 :][:stride, :stride]
-        .tobytes()
+        generate_section(2 * stride, 2 * stride, seed=2).rgb[stride // 4 :, stride // 4 :][:stride, :stride].tobytes()
     )
     kept = stride if geometry.exact else 2 * stride
     (output,) = run_float32(model, [reference_window(tile, stride, (kept + geometry.context,) * 2)])

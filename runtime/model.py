@@ -90,9 +90,7 @@ class Model:
         known = {name.casefold(): channel for channel, name in enumerate(self.markers)}
         unknown = [name for name in names if name and name.casefold() not in known]
         if unknown or not any(names):
-            problem = (
-                f"The model has no marker {', '.join(unknown)}" if unknown else "--markers names no marker"
-            )
+            problem = f"The model has no marker {', '.join(unknown)}" if unknown else "--markers names no marker"
             raise MvsError(f"{problem}.\nChoose from {', '.join(self.markers)}.")
         return tuple(dict.fromkeys(known[name.casefold()] for name in names if name))
 

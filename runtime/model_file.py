@@ -25,9 +25,7 @@ def read_model_file(path: Path) -> tuple[onnx.ModelProto, Card]:
         raise ModelError(f"Cannot read the model {path}: {error.strerror}.\n{fix}") from error
     except DecodeError as error:
         if path.suffix.lower() == ".pt":
-            raise ModelError(
-                f"{path} is a checkpoint.\nExport it first: mvs-export {path} -o model.onnx"
-            ) from error
+            raise ModelError(f"{path} is a checkpoint.\nExport it first: mvs-export {path} -o model.onnx") from error
         raise ModelError(f"{path} is damaged, or is not an ONNX file.\n{fix}") from error
     if not (text := _card_text(graph)):
         raise ModelError(f"{path} has no model card, so its markers and pixel size are unknown.\n{fix}")

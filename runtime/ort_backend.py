@@ -29,9 +29,7 @@ def cpu_session(model: onnx.ModelProto, threads: int) -> Any:
     # A plan for each window shape would hold memory for each.
     options.enable_mem_pattern = False
     options.log_severity_level = 4
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
 class OrtCpu:
@@ -43,9 +41,7 @@ class OrtCpu:
         try:
             self._session = cpu_session(prepared(model, tail, half=False), threads)
         except Exception as error:  # ONNX Runtime's errors share no other base.
-            raise BackendError(
-                f"ONNX Runtime cannot load the model: {error}\nCopy or export it again."
-            ) from error
+            raise BackendError(f"ONNX Runtime cannot load the model: {error}\nCopy or export it again.") from error
         self._input = self._session.get_inputs()[0].name
 
     @property
@@ -66,7 +62,5 @@ class OrtCpu:
         try:
             self._session.run_with_iobinding(binding)
         except Exception as error:
-            raise BackendError(
-                f"ONNX Runtime failed: {error}\nIf memory ran out, pass a smaller --tile."
-            ) from error
+            raise BackendError(f"ONNX Runtime failed: {error}\nIf memory ran out, pass a smaller --tile.") from error
         return float(binding.get_outputs()[1].numpy())

@@ -27,6 +27,7 @@ def output_paths(slides: Sequence[PathLike], out: PathLike) -> list[Path]:
     for index, path in enumerate(paths):
         if (first := owners.setdefault(path.name.casefold(), index)) != index:
             raise MvsError(
-                f"{slides[first]} and {slides[index]} would both be written to {path}.\nStain them into separate folders."
+                f"{slides[first]} and {slides[index]} would both be written to {path}.\n"
+                "Stain them into separate folders."
             )
     return paths

@@ -60,7 +60,7 @@ class Workers:
         started = clock()
         yield
         with self._lock:
-            self.busy_s.update({stage: clock() - started})  # type: ignore[arg-type]
+            self.busy_s.update({stage: clock() - started})
 
     def spread(self, stage: str) -> Spread:
         """Its functions must not wait on the workers themselves."""

@@ -100,8 +100,8 @@ class Layout:
                 continue
             stained = np.zeros(window.shape, bool)
             stained[part.within(window)] = mask.pixels(part)
-            rows = stained.reshape(-1, self.stride, window.width).any(axis=1)
-            occupied = rows.reshape(len(rows), -1, self.stride).any(axis=2)
+            rows = stained.reshape(-1, self.stride, window.width).max(axis=1)
+            occupied = rows.reshape(len(rows), -1, self.stride).max(axis=2)
             for piece in self._pieces(occupied, Rect.sized(*occupied.shape[::-1])):
                 yield piece.scaled(self.stride).moved(window.left, window.top)
 

@@ -92,9 +92,7 @@ def stain(
                     mask = find_tissue(opened.levels, extent, output_mpp, workers.spread("tissue"))
             job = Job(source, mask, layout, layout.blocks(mask), np.dtype(dtype))
             if not job.blocks:
-                log.warning(
-                    "%s shows no tissue, so its stain is empty. To stain it anyway: --tissue all.", path
-                )
+                log.warning("%s shows no tissue, so its stain is empty. To stain it anyway: --tissue all.", path)
             with workers.timing("check", time.perf_counter):
                 runner = model.runner(job, channels, backend)
             provenance = Provenance(
@@ -123,9 +121,7 @@ def stain(
                 PyramidWriter(partial, metadata, block_side=layout.block_side) as writer,
                 Progress(runner.backend.name, total, "Mpx", shown=progress) as bar,
             ):
-                run_job(
-                    job, runner, workers, writer.write_block, lambda pixels: bar.advance(pixels * megapixels)
-                )
+                run_job(job, runner, workers, writer.write_block, lambda pixels: bar.advance(pixels * megapixels))
                 writer.finish(workers.spread("write"))
     return Summary(
         slide=path,

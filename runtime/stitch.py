@@ -35,9 +35,7 @@ class Canvas:
 
     def __init__(self, rect: Rect, markers: int, layout: Layout, dtype: np.dtype[Any]) -> None:
         self._rect, self._layout, self._dtype = rect, layout, dtype
-        self._pixels = np.zeros(
-            (markers, *rect.shape), np.uint8 if lanes_give_uint8(layout, dtype) else np.float32
-        )
+        self._pixels = np.zeros((markers, *rect.shape), np.uint8 if lanes_give_uint8(layout, dtype) else np.float32)
 
     def add(self, window: Rect, values: NDArray[Any]) -> None:
         part = window & self._rect

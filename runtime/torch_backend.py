@@ -30,9 +30,7 @@ def _explained() -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise BackendError("The GPU ran out of memory.\nPass a smaller --tile, such as 2048.") from error
     except (RuntimeError, TypeError) as error:
-        raise BackendError(
-            f"torch failed: {error}\nUpdate the NVIDIA driver, or use --backend cpu."
-        ) from error
+        raise BackendError(f"torch failed: {error}\nUpdate the NVIDIA driver, or use --backend cpu.") from error
 
 
 class TorchBackend:

@@ -18,9 +18,7 @@ _TYPES = {
 }
 
 
-def _conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, strides: list[int], pads: list[int]
-) -> Tensor:
+def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, strides: list[int], pads: list[int]) -> Tensor:
     top, left, bottom, right = pads
     if (top, left) != (bottom, right):
         x, top, left = functional.pad(x, (left, right, top, bottom)), 0, 0
@@ -48,9 +46,7 @@ def _depth_to_space(x: Tensor, *, blocksize: int) -> Tensor:
 
 def _resize(x: Tensor, _roi: None, scales: list[float], *, mode: bytes) -> Tensor:
     if mode != b"linear":
-        raise BackendError(
-            f"The torch back end does not know Resize in mode {mode.decode()}.\nUse --backend cpu."
-        )
+        raise BackendError(f"The torch back end does not know Resize in mode {mode.decode()}.\nUse --backend cpu.")
     return functional.interpolate(x, scale_factor=scales[2:], mode="bilinear")
 
 
@@ -91,9 +87,7 @@ class TorchGraph:
         self._constants: dict[str, Any] = {"": None}
         for tensor in graph.initializer:
             array = numpy_helper.to_array(tensor)
-            self._constants[tensor.name] = (
-                array.tolist() if tensor.name in on_host else _on_device(array, device)
-            )
+            self._constants[tensor.name] = array.tolist() if tensor.name in on_host else _on_device(array, device)
         last_use = {name: index for index, node in enumerate(graph.node) for name in node.input}
         self._steps = [
             (

@@ -25,9 +25,7 @@ class Multiplex:
 
 def read_rgb(path: Path) -> Rgb:
     encoded = np.fromfile(path, np.uint8)
-    pixels = (
-        cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION) if encoded.size else None
-    )
+    pixels = cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION) if encoded.size else None
     if pixels is None:
         raise SlideError(f"{path} is damaged, or is not an image.\nSave the H&E region as TIFF, PNG or JPEG.")
     return np.asarray(pixels, np.uint8)
@@ -44,9 +42,7 @@ def read_multiplex(path: Path) -> Multiplex:
         raise SlideError(f"Cannot read {path}: {error}.\n{fix}") from error
     names = [] if pixels is None else [c.get("Name", "").strip() for c in pixels.iterfind("{*}Channel")]
     if pixels is None or not names or not all(names):
-        raise SlideError(
-            f"{path} does not name its channels, and markers are never matched by position.\n{fix}"
-        )
+        raise SlideError(f"{path} does not name its channels, and markers are never matched by position.\n{fix}")
     if doubled := [name for name in names if sum(other.casefold() == name.casefold() for other in names) > 1]:
         raise SlideError(f"{path} has two channels named {doubled[0]}.\n{fix}")
     channels = np.moveaxis(channels, (axes.index("Y"), axes.index("X")), (-2, -1))
@@ -67,7 +63,5 @@ def _physical_size(pixels: ElementTree.Element, path: Path) -> Mpp | None:
             for key in ("PhysicalSizeX", "PhysicalSizeY")
         )
     except (KeyError, ValueError) as error:
-        raise SlideError(
-            f"{path} has an unreadable pixel size ({error}).\nSave it with a size in µm."
-        ) from error
+        raise SlideError(f"{path} has an unreadable pixel size ({error}).\nSave it with a size in µm.") from error
     return x, y

@@ -44,9 +44,7 @@ def _direct(path: Path, level: Raster, pages: Sequence[tifffile.TiffPage]) -> "J
     # Like OpenSlide, believe the TIFF tag about the colour space: Aperio's RGB tiles carry no marker.
     tables = _without_preamble(page.jpegtables).removesuffix(_END) if page.jpegtables else b""
     header = _START + _ADOBE + _TRANSFORMS[tifffile.PHOTOMETRIC(page.photometric)] + tables
-    offsets, sizes = (
-        np.array(tag, np.uint64).reshape(grid.shape) for tag in (page.dataoffsets, page.databytecounts)
-    )
+    offsets, sizes = (np.array(tag, np.uint64).reshape(grid.shape) for tag in (page.dataoffsets, page.databytecounts))
     return JpegTiles(path, level, page.tilewidth, page.tilelength, header, offsets, sizes)
 
 
@@ -106,9 +104,7 @@ class JpegTiles:
                     data = file.read(min(size, most))
                     tiles.append(data if len(data) == size else b"")
         except (OSError, OverflowError) as error:
-            raise SlideError(
-                f"Cannot read {self.path}: {error}.\nCheck the drive, or copy the slide again."
-            ) from error
+            raise SlideError(f"Cannot read {self.path}: {error}.\nCheck the drive, or copy the slide again.") from error
         return tiles
 
     def _decoded(self, jpeg: bytes, out: Rgb) -> bool:

@@ -65,7 +65,7 @@ class Metadata:
         return {m.name: f"{m.unit} = pixel * {m.full_scale:.9g} / {full}" for m in self.markers}
 
 
-def to_ome_xml(metadata: Metadata) -> str:
+def to_ome_xml(metadata: Metadata) -> bytes:
     provenance, extent = metadata.provenance, metadata.mask.extent
     root = Element("OME", xmlns=_SCHEMA, Creator=f"Multi-V-Stain {provenance.version}")
     root.attrib |= {"xmlns:xsi": _XSI, "xsi:schemaLocation": f"{_SCHEMA} {_SCHEMA}/ome.xsd"}
@@ -79,17 +79,13 @@ def to_ome_xml(metadata: Metadata) -> str:
         pixels.attrib |= {f"PhysicalSize{axis}": repr(size), f"PhysicalSize{axis}Unit": "µm"}
     for index, marker in enumerate(metadata.markers):
         rgba = int.from_bytes(bytes.fromhex(f"{marker.colour[1:]}FF"), signed=True)
-        SubElement(
-            pixels, "Channel", ID=f"Channel:0:{index}", Name=marker.name, Color=str(rgba), SamplesPerPixel="1"
-        )
+        SubElement(pixels, "Channel", ID=f"Channel:0:{index}", Name=marker.name, Color=str(rgba), SamplesPerPixel="1")
     SubElement(pixels, "TiffData", IFD="0", PlaneCount=str(len(metadata.markers)))
 
     fields = msgspec.structs.asdict(provenance)
     annotations = SubElement(root, "StructuredAnnotations")
     maps = {
-        _NAMESPACE: {
-            key: v if isinstance(v, str) else msgspec.json.encode(v).decode() for key, v in fields.items()
-        },
+        _NAMESPACE: {key: v if isinstance(v, str) else msgspec.json.encode(v).decode() for key, v in fields.items()},
         "multivstain/back-to-counts": metadata.formulas,
         _MASK_NAMESPACE: {"cells": metadata.mask.to_text()},
     }
@@ -100,8 +96,8 @@ def to_ome_xml(metadata: Metadata) -> str:
         for key, text in entries.items():
             SubElement(value, "M", K=key).text = text
     xml = _NOT_IN_XML.sub("\ufffd", tostring(root, encoding="unicode"))
-    # TIFF strings are ASCII.
-    return '<?xml version="1.0" encoding="UTF-8"?>' + xml.encode("ascii", "xmlcharrefreplace").decode()
+    # Bio-Formats garbles numeric character references, so this must be real UTF-8.
+    return f'<?xml version="1.0" encoding="UTF-8"?>{xml}'.encode()
 
 
 def from_ome_xml(xml: str, extent: Rect, dtype: np.dtype[Any]) -> Metadata:
@@ -117,13 +113,9 @@ def from_ome_xml(xml: str, extent: Rect, dtype: np.dtype[Any]) -> Metadata:
         raise ValueError("it has no Multi-V-Stain provenance")
     if int(texts["format"]) > FORMAT:
         raise ValueError("it comes from a newer release, so upgrade multi-v-stain")
-    values = {
-        field.name: texts[field.name]
-        if field.type is str
-        else msgspec.json.decode(texts[field.name], type=field.type)
+    values: dict[str, Any] = {
+        field.name: texts[field.name] if field.type is str else msgspec.json.decode(texts[field.name], type=field.type)
         for field in msgspec.structs.fields(Provenance)
     }
     mpp = float(pixels.attrib["PhysicalSizeX"]), float(pixels.attrib["PhysicalSizeY"])
-    return Metadata(
-        Provenance(**values), dtype, mpp, Mask.from_text(extent, entries(_MASK_NAMESPACE)["cells"])
-    )
+    return Metadata(Provenance(**values), dtype, mpp, Mask.from_text(extent, entries(_MASK_NAMESPACE)["cells"]))

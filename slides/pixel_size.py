@@ -18,9 +18,7 @@ def checked_mpp(claimed: Mpp | None, given: float | None, *, name: str, option: 
     for size in mpp:
         if not PLAUSIBLE_MPP[0] <= size <= PLAUSIBLE_MPP[1]:
             verb = "claims" if given is None else "was given"
-            raise SlideError(
-                f"{name} {verb} {size:.5g} µm per pixel, which no slide scanner produces.\n{fix}"
-            )
+            raise SlideError(f"{name} {verb} {size:.5g} µm per pixel, which no slide scanner produces.\n{fix}")
     return mpp
 
 

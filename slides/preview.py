@@ -19,9 +19,7 @@ _MOST_SIDE = 1600
 
 def composite(channels: NDArray[Any], colours: Sequence[str], full_scale: float) -> Rgb:
     """Markers × height × width, added up in their colours on the fixed scale."""
-    light = np.einsum(
-        "mhw,mc->hwc", channels / np.float32(full_scale), np.float32([as_rgb(c) for c in colours])
-    )
+    light = np.einsum("mhw,mc->hwc", channels / np.float32(full_scale), np.array([as_rgb(c) for c in colours]))
     return np.asarray(light.clip(0, 255).round(), np.uint8)
 
 
@@ -34,7 +32,5 @@ def write_preview(path: Path, slide: Slide, stain: Stained) -> None:
     left = cv2.resize(read(he, he.extent), right.shape[1::-1], interpolation=cv2.INTER_AREA)
     labels = [*zip(stain.markers, stain.colours, strict=True), ("predicted, not measured", "#FFFFFF")]
     for line, (text, colour) in enumerate(labels, 1):
-        cv2.putText(
-            right, text, (12, 30 * line), cv2.FONT_HERSHEY_SIMPLEX, 0.8, as_rgb(colour), 2, cv2.LINE_AA
-        )
+        cv2.putText(right, text, (12, 30 * line), cv2.FONT_HERSHEY_SIMPLEX, 0.8, as_rgb(colour), 2, cv2.LINE_AA)
     cv2.imencode(".png", cv2.cvtColor(np.hstack([left, right]), cv2.COLOR_RGB2BGR))[1].tofile(path)

@@ -70,9 +70,7 @@ def read_mirrored_into(raster: Raster, rect: Rect, out: Rgb, spread: Spread = in
         cv2.copyMakeBorder(inner, *borders, cv2.BORDER_REFLECT_101, dst=out)  # type: ignore[call-overload]
         return
     above, below, before, after = (max(border, 0) for border in borders)
-    padded = cv2.copyMakeBorder(
-        read(raster, needed, spread), above, below, before, after, cv2.BORDER_REFLECT_101
-    )
+    padded = cv2.copyMakeBorder(read(raster, needed, spread), above, below, before, after, cv2.BORDER_REFLECT_101)
     out[...] = padded[rect.within(Rect(left - before, top - above, right + after, bottom + below))]
 
 

@@ -87,9 +87,7 @@ class Slide:
 
 def _open(path: Path) -> openslide.OpenSlide:
     if not path.is_file():
-        raise SlideError(
-            f"There is no file {path}.\nGive the path of a slide, such as an .svs or .ndpi file."
-        )
+        raise SlideError(f"There is no file {path}.\nGive the path of a slide, such as an .svs or .ndpi file.")
     try:
         if openslide.OpenSlide.detect_format(path) == "generic-tiff":
             _refuse_unless_colour(path)

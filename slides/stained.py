@@ -92,9 +92,7 @@ def open_stained(path: PathLike) -> Stained:
         levels = []
         for level in range(len(tiff.series[0].levels)):
             array = dask.array.from_zarr(zarr.open_array(tiff.series[0].aszarr(level=level), mode="r"))
-            levels.append(
-                array if array.ndim == 3 else array.reshape(len(metadata.markers), *array.shape[-2:])
-            )
+            levels.append(array if array.ndim == 3 else array.reshape(len(metadata.markers), *array.shape[-2:]))
     except (OSError, ValueError, KeyError, IndexError, ParseError) as error:
         if tiff is not None:
             tiff.close()

@@ -58,9 +58,7 @@ def generate_section(width: int, height: int, *, seed: int = 0, glass: bool = Fa
     solid, grain = tissue & (lumen == 0), noise(4, 4)
     stroma = np.clip(0.55 + 0.2 * noise(40, 8) + 0.12 * noise(10, 30), 0.02, None)
     eosin = np.where(is_nucleus, 0.25, np.where(is_epithelium, 0.8, stroma)) * (1 + 0.1 * grain)
-    haematoxylin = np.where(
-        is_nucleus, np.float32(1), np.where(is_epithelium, np.float32(0.3), np.float32(0.08))
-    )
+    haematoxylin = np.where(is_nucleus, np.float32(1), np.where(is_epithelium, np.float32(0.3), np.float32(0.08)))
     dyes = cv2.merge([haematoxylin * (1 + 0.2 * grain) * solid, eosin * solid])
     absorbance = cv2.transform(cv2.GaussianBlur(dyes, (0, 0), 1.0), np.array([_HAEMATOXYLIN, _EOSIN]).T)
     rgb = cv2.convertScaleAbs(cv2.exp(-absorbance), alpha=_GLASS)
@@ -110,9 +108,7 @@ def write_slide(path: Path, rgb: Rgb, *, mpp: float = MPP, size: tuple[int, int]
                 break
             width, height = width // 4, height // 4
             whole = rgb[: rgb.shape[0] // 4 * 4, : rgb.shape[1] // 4 * 4]
-            rgb = np.asarray(
-                cv2.resize(whole, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA), np.uint8
-            )
+            rgb = np.asarray(cv2.resize(whole, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA), np.uint8)
 
 
 def _jpeg_tiles(rgb: Rgb, extent: Rect) -> Iterator[bytes]:

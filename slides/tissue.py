@@ -27,6 +27,9 @@ _DIMMEST_GLASS, _MOST_CAST, _MOST_PINK, _ROUGHEST_GLASS = 160, 24, 4, 12
 # A pink cast is glass all the same where it surrounds a whole section.
 _SECTION_UM, _SURROUNDED_SHARE = 3000, 0.9
 
+# A speck is dust if it is small, has no tint, and is fainter than a nucleus.
+_DUST_CELLS, _DUST_TEXTURE = 12, 40
+
 _BRIDGED_RADIUS_UM = 100  # the inside of a fat cell, even a torn one
 _MARGIN_UM = 32
 _FILLED_HOLE_UM2 = 250_000  # lumens and colourless pools
@@ -42,9 +45,7 @@ def find_tissue(levels: Sequence[Raster], extent: Rect, mpp: Mpp, spread: Spread
     return Mask(extent, evidence if evidence.all() else _completed(evidence, cell_um))
 
 
-def _cell_statistics(
-    overview: Raster, grid: Rect, spread: Spread
-) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+def _cell_statistics(overview: Raster, grid: Rect, spread: Spread) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     """Each cell's mean colour, and the range of its green channel."""
     colour, texture = np.empty((*grid.shape, 3), np.uint8), np.empty(grid.shape, np.uint8)
     square = np.ones((_SAMPLES, _SAMPLES), np.uint8)
@@ -80,7 +81,15 @@ def _unlike_glass(colour: NDArray[np.uint8], texture: NDArray[np.uint8], *, whol
         rim = np.concatenate([evidence[0], evidence[-1], evidence[:, 0], evidence[:, -1]])
         if not whole_section or 1 - rim.mean() < _SURROUNDED_SHARE:
             return everything
-    return evidence
+    return _without_dust(evidence, tinted | (texture >= _DUST_TEXTURE))
+
+
+def _without_dust(evidence: Flags, certain: Flags) -> Flags:
+    # A faint wall shows with gaps, so specks count as one where at most two cells part them.
+    count, labels = cv2.connectedComponents(cv2.dilate(evidence.view(np.uint8), np.ones((3, 3), np.uint8)))
+    kept = np.bincount(labels[evidence], minlength=count) >= _DUST_CELLS
+    kept[np.unique(labels[certain]).tolist()] = True
+    return evidence & kept.take(np.asarray(labels, np.int32))
 
 
 def _completed(evidence: Flags, cell_um: float) -> Flags:
@@ -91,10 +100,13 @@ def _completed(evidence: Flags, cell_um: float) -> Flags:
         return np.asarray(cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side)), np.uint8)
 
     # Shrinking by less than was grown bridges the gaps and leaves the margin.
-    grown = cv2.dilate(evidence.view(np.uint8), disc(_BRIDGED_RADIUS_UM + _MARGIN_UM))
-    tissue = cv2.erode(grown, disc(_BRIDGED_RADIUS_UM))
+    # Walls that the slide's edge cuts are taken to go on beyond it.
+    reach = disc(_BRIDGED_RADIUS_UM + _MARGIN_UM)
+    inner = slice(len(reach), -len(reach))
+    grown = cv2.dilate(np.pad(evidence.view(np.uint8), len(reach), mode="edge"), reach)
+    tissue = cv2.erode(grown, disc(_BRIDGED_RADIUS_UM))[inner, inner]
     _, labels, statistics, _ = cv2.connectedComponentsWithStats(1 - tissue, connectivity=4)
     filled = statistics[:, cv2.CC_STAT_AREA] * cell_um**2 <= _FILLED_HOLE_UM2
     filled[np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]])] = False
     filled[0] = True
-    return np.asarray(filled[labels], bool)
+    return filled.take(np.asarray(labels, np.int32))

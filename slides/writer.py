@@ -64,9 +64,7 @@ class PyramidWriter:
             plane = pixels[channel]
             for level in range(self._block_levels):
                 plane = halved(plane) if level else plane
-                self._write_plane(
-                    level, channel, (rect.left >> level) // TILE, (rect.top >> level) // TILE, plane
-                )
+                self._write_plane(level, channel, (rect.left >> level) // TILE, (rect.top >> level) // TILE, plane)
 
         spread(write_channel, range(self._channels))
 
@@ -76,7 +74,7 @@ class PyramidWriter:
             rows = range(self._places[level].shape[1])
             spread(self._write_coarse_row, itertools.product([level], range(self._channels), rows))
         self._file.close()
-        with tifffile.TiffFile(self._path, mode="r+b", is_ome=False) as tiff:
+        with tifffile.TiffFile(self._path, mode="r+", is_ome=False) as tiff:
             for channel, first in enumerate(tiff.pages):
                 for places, page in zip(self._places, [first, *(first.aspage().pages or ())], strict=True):
                     for column, name in enumerate(("TileOffsets", "TileByteCounts")):

@@ -1,8 +1,9 @@
-"""Random training batches: crops that are scaled, flipped, turned, blurred and restained."""
+"""Random training batches: crops that are scaled, flipped, turned, blurred, cut by glass and restained."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
@@ -19,6 +20,8 @@ MOST_SCALE = 1.2
 # Many slides are scanned at 20x and enlarged, so a share of the crops loses detail in the same way.
 _BLURRED_SHARE = 0.4
 _BLUR_FACTORS = (1.3, 3.0)
+# Regions are chosen for their tissue, so bare glass, which holds no protein, has to be added.
+_GLASS_SHARE = 0.15
 # Labs and scanners differ in the strength of the dyes, their hues, and the colour of bare glass.
 _DYE_STRENGTH = (0.5, 1.3)
 _HUE_MIXING = 0.1
@@ -36,9 +39,7 @@ class Batch:
 class Batches:
     """The batch of a step depends on the seed and the step alone. Every pixel is equally likely in it."""
 
-    def __init__(
-        self, examples: Sequence[Example], *, size: int, crop: int, seed: int, device: torch.device
-    ) -> None:
+    def __init__(self, examples: Sequence[Example], *, size: int, crop: int, seed: int, device: torch.device) -> None:
         self._examples, self._size, self._crop, self._seed, self._device = examples, size, crop, seed, device
         areas = np.array([example.protein.size for example in examples], np.float64)
         self._chances = areas / areas.sum()
@@ -46,12 +47,8 @@ class Batches:
     def at(self, step: int) -> Batch:
         random = np.random.default_rng([self._seed, step])
         chosen = random.choice(len(self._examples), self._size, p=self._chances)
-        crops = [
-            random_crop(self._examples[i].he, self._examples[i].protein, self._crop, random) for i in chosen
-        ]
-        he, protein = (
-            torch.from_numpy(np.stack(images)).to(self._device) for images in zip(*crops, strict=True)
-        )
+        crops = [random_crop(self._examples[i].he, self._examples[i].protein, self._crop, random) for i in chosen]
+        he, protein = (torch.from_numpy(np.stack(images)).to(self._device) for images in zip(*crops, strict=True))
         # Permuting leaves the memory channels-last, which is twice as fast to train on.
         return Batch(restained(he, random).permute(0, 3, 1, 2), protein.permute(0, 3, 1, 2))
 
@@ -65,7 +62,7 @@ def random_crop(
     top, left = (int(random.integers(max(size - field, 0) + 1)) for size in protein.shape[:2])
     turns, flipped = int(random.integers(4)), random.random() < 0.5
 
-    def cut(image: NDArray[np.generic], scale: int) -> NDArray[np.generic]:
+    def cut(image: NDArray[Any], scale: int) -> NDArray[Any]:
         part = image[top * scale : (top + field) * scale, left * scale : (left + field) * scale]
         below, after = (field * scale - size for size in part.shape[:2])
         part = cv2.copyMakeBorder(part, 0, below, 0, after, cv2.BORDER_REFLECT)
@@ -81,10 +78,20 @@ def random_crop(
     return np.asarray(rgb, np.uint8), np.clip(np.stack(planes, axis=-1), 0, 1, dtype=np.float32)
 
 
+def with_glass(he: Rgb, protein: NDArray[np.float32], random: np.random.Generator) -> tuple[Rgb, NDArray[np.float32]]:
+    """Beyond a random line, which may lie before the whole crop, the H&E is glass and the markers are zero."""
+    angle, across = random.uniform(0, 2 * math.pi), np.linspace(-1, 1, len(protein))
+    kept = np.add.outer(across * math.sin(angle), across * math.cos(angle)) < random.uniform(-2, 0.6)
+    weight = cv2.resize(kept.astype(np.float32), he.shape[:2])
+    grain = random.standard_normal((*kept.shape, 1), np.float32) * random.uniform(0, 1.5)
+    glass = cv2.resize((grain + random.uniform(232, 250, 3)).clip(0, 255).astype(np.uint8), he.shape[:2])
+    return np.asarray(cv2.blendLinear(he, glass, weight, 1 - weight), np.uint8), protein * kept[..., None]
+
+
 def restained(he: Tensor, random: np.random.Generator) -> Tensor:
     """uint8 batch × height × width × 3 to floats, with each image's absorbances mixed at random."""
     count = len(he)
-    strength = np.exp(random.uniform(*map(math.log, _DYE_STRENGTH), (count, 1, 1)))
+    strength = np.exp(random.uniform(math.log(_DYE_STRENGTH[0]), math.log(_DYE_STRENGTH[1]), (count, 1, 1)))
     mixing = strength * (np.eye(3) + random.normal(0, _HUE_MIXING, (count, 3, 3)))
     glass = random.normal(0, _GLASS_ABSORBANCE, (count, 1, 1)) + random.normal(0, 0.02, (count, 1, 3))
     log_light = he.flatten(1, 2).float().clamp_(min=1).div_(255).log_()

@@ -64,9 +64,7 @@ def fit_markers(training: Sequence[Pair]) -> tuple[Marker, ...]:
     )
 
 
-def store_examples(
-    pairs: Sequence[Pair], markers: Sequence[Marker], geometry: Geometry, folder: Path
-) -> list[Example]:
+def store_examples(pairs: Sequence[Pair], markers: Sequence[Marker], geometry: Geometry, folder: Path) -> list[Example]:
     folder.mkdir()
     examples = [Example(folder / str(index)) for index in range(len(pairs))]
     scales = np.array([marker.full_scale for marker in markers], np.float32)

@@ -82,8 +82,7 @@ def train(
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="examples-", dir=folder, ignore_cleanup_errors=True) as cache:
             training, validation = (
-                store_examples(splits[name], card.markers, GEOMETRY, Path(cache, name))
-                for name in ("train", "valid")
+                store_examples(splits[name], card.markers, GEOMETRY, Path(cache, name)) for name in ("train", "valid")
             )
             log.info(
                 "Training %s on %d pairs, validating on %d, on %s.",
@@ -92,15 +91,11 @@ def train(
                 len(validation),
                 device,
             )
-            batches = Batches(
-                training, size=settings.batch, crop=settings.crop, seed=settings.seed, device=device
-            )
+            batches = Batches(training, size=settings.batch, crop=settings.crop, seed=settings.seed, device=device)
             with Progress("train", settings.steps, "steps", shown=progress) as bar:
                 kept = _run(method, batches, validation, card, settings, bar, best=best, last=last)
     except OSError as error:
-        raise MvsError(
-            f"Cannot train in {folder}: {error}.\nFree some space, or choose another folder."
-        ) from error
+        raise MvsError(f"Cannot train in {folder}: {error}.\nFree some space, or choose another folder.") from error
     except torch.OutOfMemoryError as error:
         raise MvsError("The GPU ran out of memory.\nLower --batch or --crop.") from error
     return Trained(best, last, kept.training.step, kept.validation["pearson"], time.perf_counter() - started)
@@ -151,6 +146,4 @@ def _run(
 
 def _check_finite(value: float, step: int) -> None:
     if not math.isfinite(value):
-        raise MvsError(
-            f"Training diverged at step {step}; earlier checkpoints are kept.\nLower --learning-rate."
-        )
+        raise MvsError(f"Training diverged at step {step}; earlier checkpoints are kept.\nLower --learning-rate.")

@@ -47,9 +47,7 @@ def read_pairs(table: Path) -> dict[str, list[Pair]]:
                 )
         splits[split].append(pair)
     if not splits["train"]:
-        raise MvsError(
-            f"{table} has no training pairs.\nAdd rows, with the split train or with no split column."
-        )
+        raise MvsError(f"{table} has no training pairs.\nAdd rows, with the split train or with no split column.")
     if not splits["valid"]:
         splits["train"], splits["valid"] = _hold_out(splits["train"], table)
     return splits

@@ -23,9 +23,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         for name in ("width", "steps", "batch", "crop", "learning_rate", "validate_every"):
             if not 0 < getattr(self, name) < math.inf:
-                raise MvsError(
-                    f"--{name.replace('_', '-')} is {getattr(self, name)}.\nGive a positive number."
-                )
+                raise MvsError(f"--{name.replace('_', '-')} is {getattr(self, name)}.\nGive a positive number.")
         if self.width % 4:
             raise MvsError(f"--width is {self.width}.\nGive a multiple of 4, such as 16 or 32.")
         if self.crop % STRIDE:

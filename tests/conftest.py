@@ -1,0 +1,71 @@
+"""Shared fixtures: real data, small models with random weights, and generated slides."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support import random_checkpoint
+
+import multivstain
+from multivstain.export.exporting import export
+from multivstain.slides.synthetic import generate_section, write_slide
+from multivstain.train.checkpoint import save_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With MVS_TEST_ALL set, only a test that needs a GPU may be skipped."""
+    report = yield
+    if report.skipped and os.environ.get("MVS_TEST_ALL") and "gpu" not in item.keywords:
+        report.outcome, report.longrepr = "failed", f"MVS_TEST_ALL forbids this skip: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(os.environ.get("MVS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"no real data at {folder}: set MVS_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(scope="session")
+def checkpoint():
+    return random_checkpoint()
+
+
+@pytest.fixture(scope="session")
+def checkpoint_path(checkpoint, folder):
+    save_checkpoint(checkpoint, folder / "random.pt")
+    return folder / "random.pt"
+
+
+@pytest.fixture(scope="session")
+def model(checkpoint_path, folder):
+    return multivstain.load_model(export(checkpoint_path, folder / "random.onnx").model)
+
+
+@pytest.fixture(scope="session")
+def contextless_model(checkpoint_path, folder):
+    return multivstain.load_model(export(checkpoint_path, folder / "contextless.onnx", context=0).model)
+
+
+@pytest.fixture(scope="session")
+def section():
+    """All tissue, with sides that are multiples of nothing."""
+    return generate_section(2302, 1409, seed=3)
+
+
+@pytest.fixture(scope="session")
+def slide(section, folder):
+    write_slide(folder / "slide.tiff", section.rgb)
+    return folder / "slide.tiff"

@@ -1,0 +1,91 @@
+"""Builders, and independent ways to compute what the product should give."""
+
+import numpy as np
+import openslide
+import tifffile
+import torch
+
+from multivstain.card import Card, Marker, Training
+from multivstain.slides.synthetic import generate_section
+from multivstain.train.checkpoint import Checkpoint
+from multivstain.train.loop import GEOMETRY
+from multivstain.train.translator import Translator
+
+MARKERS = (
+    Marker("DNA", "#0050FF", 40.0, "counts"),
+    Marker("CD8a", "#00FF00", 12.5, "counts"),
+    Marker('Ki-67 <é & "x">', "#FF0000", 255.0, "intensity"),
+)
+
+
+def random_checkpoint(width=8, head="linear", seed=0):
+    """Batch norm is fitted to tissue, so that every level counts and the outputs spread over 0 to 1."""
+    torch.manual_seed(seed)
+    network = Translator(len(MARKERS), width=width, head=head)
+    with torch.no_grad():
+        for module in network.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = None
+                module.weight.uniform_(0.7, 1.3)
+                module.bias.uniform_(-0.2, 0.2)
+        network(as_batch(generate_section(1536, 1536, glass=True).rgb))
+        network.output.conv.weight.mul_(3)
+        network.output.conv.bias.fill_(0.45)
+    training = Training({"width": width, "head": head}, 0, 0, ())
+    card = Card(markers=MARKERS, geometry=GEOMETRY, note="Random weights.", training=training, validation={})
+    return Checkpoint(card, network.eval())
+
+
+def as_batch(rgb):
+    return torch.tensor(rgb).permute(2, 0, 1)[None] / 255
+
+
+@torch.no_grad()
+def one_pass(network, rgb):
+    """The bare network over the whole image, mirrored so far that its own padding cannot matter."""
+    height, width = rgb.shape[:2]
+    padded = np.pad(rgb, [(768, 512 + -height % 256), (768, 512 + -width % 256), (0, 0)], mode="reflect")
+    output = network(as_batch(padded))[0].numpy()
+    return output[:, 192 : 192 - (-height // 4), 192 : 192 - (-width // 4)].clip(0, 1)
+
+
+def openslide_pixels(path, level=0):
+    with openslide.OpenSlide(path) as slide:
+        return np.asarray(slide.read_region((0, 0), level, slide.level_dimensions[level]))[..., :3]
+
+
+def write_tiff(path, rgb, mpp=0.25, **options):
+    """A one-level tiled slide, lossless unless `options` say otherwise."""
+    x, y = mpp if isinstance(mpp, tuple) else (mpp, mpp)
+    size = {"resolution": (1e4 / x, 1e4 / y), "resolutionunit": "centimeter"} if mpp else {}
+    tifffile.imwrite(path, rgb, **{"tile": (256, 256), "compression": "zlib", "metadata": None, **size, **options})
+    return path
+
+
+def damage_tile(path, index, how):
+    with tifffile.TiffFile(path, mode="r+b") as tiff:
+        page, file = tiff.pages[0], tiff.filehandle
+        sizes, offsets = list(page.databytecounts), list(page.dataoffsets)
+        if how == "cut":
+            sizes[index] //= 2
+        elif how == "missing":
+            sizes[index] = offsets[index] = 0
+        elif how == "beyond the end":
+            offsets[index] = file.size - 10
+        else:
+            start, count = {
+                "header": (0, 40),
+                "zeroed end": (sizes[index] // 2, sizes[index] // 2),
+                "marker": (900, 8),
+            }[how]
+            file.seek(offsets[index] + start)
+            file.write(b"\xff\xd9" * 4 if how == "marker" else bytes(count))
+        page.tags["TileByteCounts"].overwrite(sizes)
+        page.tags["TileOffsets"].overwrite(offsets)
+    return path
+
+
+def write_protein(path, channels, names, mpp=1.0):
+    sizes = {"PhysicalSizeX": mpp, "PhysicalSizeY": mpp} if mpp else {}
+    metadata = {"axes": "CYX", "Channel": {"Name": list(names)}, **sizes}
+    tifffile.imwrite(path, channels, ome=True, photometric="minisblack", metadata=metadata)

@@ -1,0 +1,78 @@
+"""The commands, as a user runs them."""
+
+import json
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import cv2
+import msgspec
+import pytest
+import tifffile
+
+from multivstain.cli import train
+from multivstain.train.settings import Settings
+
+
+def run(name, *arguments):
+    command = [Path(sysconfig.get_path("scripts"), name), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def summary(name, *arguments):
+    process = run(name, *arguments, "--json")
+    assert process.returncode == 0, process.stderr
+    return json.loads(process.stdout)
+
+
+def test_train_export_run_on_real_data(data, tmp_path):
+    options = ["--method", "regression", "--steps", 3, "--width", 4, "--batch", 2, "--head", "relu"]
+    trained = summary("mvs-train", data / "colon" / "pairs.csv", "-o", tmp_path, *options)
+    exported = summary("mvs-export", trained["best"], "-o", tmp_path / "m.onnx")
+    slide = data / "slides" / "CMU-1-Small-Region.svs"
+    (stained,) = summary("mvs-run", slide, "--model", exported["model"], "-o", f"{tmp_path}/out/")["slides"]
+    assert stained["model_hash"] == exported["model_hash"]
+    assert stained["markers"] == ["DAPI", "CD3", "CD20", "panCK"]
+    assert tifffile.imread(tmp_path / "out" / "CMU-1-Small-Region.ome.tif").shape == (4, 1481, 1108)
+
+
+def test_the_demo_leaves_a_stain_and_a_preview(tmp_path):
+    demo = summary("mvs-demo", "-o", tmp_path)
+    assert tifffile.imread(demo["stain"]["output"]).shape == (4, 900, 1200)
+    picture = cv2.imread(demo["preview"])
+    assert picture[:, :1200].mean() > 150 > picture[:, 1200:].mean() > 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["mvs-run", "absent.svs", "-o", "a.ome.tif"], "--model"),
+        (["mvs-run", "absent.svs", "--model", "demo", "-o", "a.ome.tif"], "no file absent.svs"),
+        (["mvs-run", __file__, "--model", "demo", "-o", "a.ome.tif"], "not a slide"),
+        (["mvs-export", __file__, "-o", "a.onnx"], "checkpoint"),
+        (["mvs-train", "absent.csv"], "absent.csv"),
+        (["mvs-train", "absent.csv", "--width", "6"], "multiple of 4"),
+    ],
+)
+def test_an_error_is_a_message_and_leaves_nothing(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    process = run(*arguments)
+    assert process.returncode != 0
+    assert message in process.stderr
+    assert "Traceback" not in process.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, multivstain.cli.run, multivstain.cli.train, multivstain.cli.export; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"numpy", "torch", "onnx", "cv2"} & set(loaded)
+
+
+def test_the_train_command_and_the_library_have_the_same_defaults():
+    defaults, expected = (
+        {option.name: option.default for option in train.main.params},
+        msgspec.to_builtins(Settings()),
+    )
+    assert {name: defaults[name] for name in expected} == expected
