@@ -5,22 +5,32 @@ import logging
 import signal
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 from multivstain import MvsError, __version__
 
 
+class Outcome(NamedTuple):
+    """A command's result, for `--json`, and the same in words."""
+
+    result: object
+    text: str
+    failed: bool = False
+
+
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what is already there.")
+
+
 def one_of(*choices: str) -> click.Choice[str]:
     return click.Choice(choices, case_sensitive=False)
 
 
-def command(function: Callable[..., tuple[object, str]]) -> click.Command:
-    """Make a command of a function that returns its result, and a line that says it in words."""
+def command(function: Callable[..., Outcome]) -> click.Command:
+    """Make a command of a function that carries its own options."""
 
     @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-    @click.option("--overwrite", is_flag=True, help="Replace what is already there.")
     @click.option("--json", "as_json", is_flag=True, help="Print a JSON summary on standard output.")
     @click.version_option(__version__)
     @functools.wraps(function)
@@ -33,7 +43,7 @@ def command(function: Callable[..., tuple[object, str]]) -> click.Command:
         # A scheduler's SIGTERM cleans up as Ctrl-C does.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            result, sentence = function(**options)
+            outcome = function(**options)
         except MvsError as error:
             raise click.ClickException(str(error)) from error
         except MemoryError as error:
@@ -44,10 +54,12 @@ def command(function: Callable[..., tuple[object, str]]) -> click.Command:
             raise click.ClickException(
                 'This command needs PyTorch.\nIn the project\'s folder, run: pip install ".[train]"'
             ) from error
-        click.echo(msgspec.json.encode(result, enc_hook=str) if as_json else sentence)
+        click.echo(msgspec.json.encode(outcome.result, enc_hook=str) if as_json else outcome.text)
+        if outcome.failed:
+            sys.exit(1)
 
-    # `wraps` shares the function's own options; click lists the ones applied last first.
-    run.params = run.params[3:] + run.params[:3]
+    # Help lists the command's own options before the two shared ones.
+    run.params = run.params[2:] + run.params[:2]
     return run
 
 

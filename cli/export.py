@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from multivstain.cli.common import command, one_of
+from multivstain.cli.common import Outcome, command, one_of, overwrite_option
 
 
 @command
@@ -23,12 +23,18 @@ from multivstain.cli.common import command, one_of
     metavar="PX",
     help="Pixels read around each window. Below 512, seams are blended instead of exact.  [default: exact]",
 )
-def main(checkpoint: Path, out: Path, **options: Any) -> tuple[object, str]:
+@click.option("--tensorrt", is_flag=True, help="Also build an engine for this machine's GPU, beside the ONNX file.")
+@overwrite_option
+def main(checkpoint: Path, out: Path, **options: Any) -> Outcome:
     """Turn a CHECKPOINT from mvs-train into one ONNX file for mvs-run, and check it."""
     from multivstain.export.exporting import export
 
     result = export(checkpoint, out, **options)
-    return result, (
-        f"Wrote {result.model}. It differs from the checkpoint by at most {result.float32_error:.3f} of 255 "
-        f"in float32, and {result.float16_error:.2f} in float16."
+    return Outcome(
+        result,
+        (
+            f"Wrote {result.model}{f' and {result.engine}' if result.engine else ''}. "
+            f"It differs from the checkpoint by at most {result.float32_error:.3f} of 255 "
+            f"in float32, and {result.float16_error:.2f} in float16."
+        ),
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from multivstain.cli.common import command, one_of
+from multivstain.cli.common import Outcome, command, one_of, overwrite_option
 
 
 @command
@@ -21,11 +21,12 @@ from multivstain.cli.common import command, one_of
 @click.option("--validate-every", default=250, help="Steps between checkpoints.")
 @click.option("--seed", default=0)
 @click.option("--note", default="", help="A statement for the model's card and every stain it makes.")
-def main(pairs: Path, out: Path, note: str, overwrite: bool, **settings: Any) -> tuple[object, str]:
+@overwrite_option
+def main(pairs: Path, out: Path, note: str, overwrite: bool, **settings: Any) -> Outcome:
     """Train a translator on PAIRS, a CSV table with the columns he, protein and patient."""
     from multivstain.train.loop import train
     from multivstain.train.settings import Settings
 
     result = train(pairs, out, Settings(**settings), note=note, overwrite=overwrite, progress=True)
     scores = ", ".join(f"{name} {r:.3f}" for name, r in result.validation_pearson.items())
-    return result, f"Wrote {result.best} (step {result.best_step}; validation r: {scores}) and {result.last}."
+    return Outcome(result, f"Wrote {result.best} (step {result.best_step}; validation r: {scores}) and {result.last}.")

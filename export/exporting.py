@@ -12,11 +12,13 @@ from multivstain.card import Geometry
 from multivstain.errors import ModelError, MvsError
 from multivstain.export.rewrite import rewritten
 from multivstain.export.verify import Errors, make_reference, measure_errors
-from multivstain.files import PathLike, written_whole
+from multivstain.files import PathLike, check_replaceable, written_whole
 from multivstain.geometry import round_up
-from multivstain.runtime.graph import typed
-from multivstain.runtime.model_file import attach_card, model_hash
-from multivstain.runtime.reference import TOLERANCE
+from multivstain.runtime.backends import engines
+from multivstain.runtime.backends.graph import typed
+from multivstain.runtime.backends.reference import TOLERANCE
+from multivstain.runtime.model_file import ModelFile, attach_card, model_hash
+from multivstain.runtime.setup import Setup
 from multivstain.train.checkpoint import load_checkpoint
 
 # Exact windows differ by float32 rounding alone, which is near 1e-6.
@@ -30,6 +32,7 @@ class Exported:
     """The errors are the largest differences from the checkpoint, in levels of 255."""
 
     model: Path
+    engine: Path | None
     model_hash: str
     markers: list[str]
     context: tuple[int, int]
@@ -45,15 +48,22 @@ def export(
     *,
     precision: str = "fp32",
     context: int | None = None,
+    tensorrt: bool = False,
     overwrite: bool = False,
 ) -> Exported:
     """Write the checkpoint as one ONNX file with its card, or fail if that would not give the same stain.
 
     `precision` sets only how the weights are stored. `context` caps the pixels read around each window.
+    `tensorrt` also builds an engine, for this machine's first GPU and the default options of `stain`.
     """
     if precision not in ("fp32", "fp16"):
         raise MvsError(f"--precision is {precision!r}.\nChoose fp32 or fp16.")
     source, path = Path(checkpoint), Path(out)
+    if tensorrt:
+        engines.tensorrt()
+        if path == engines.beside(path):
+            raise MvsError(f"-o names the ONNX file, and the engine goes beside it.\nGive {path.with_suffix('.onnx')}.")
+        check_replaceable(engines.beside(path), overwrite=overwrite, inputs=[source])
     loaded = load_checkpoint(source)
     geometry = _with_context(loaded.card.geometry, context)
     # Overflow and NaN are not warned of one by one: the comparison below finds them all.
@@ -67,8 +77,11 @@ def export(
         card = replace(loaded.card, geometry=geometry, float16_safe=safe, reference=make_reference(model, geometry))
         attach_card(model, card)
         partial.write_bytes(model.SerializeToString())
+    if tensorrt:
+        engines.build(Setup.choose(ModelFile(path, model, card)).request, 0, engines.beside(path))
     return Exported(
         model=path,
+        engine=engines.beside(path) if tensorrt else None,
         model_hash=model_hash(model),
         markers=card.marker_names,
         context=(geometry.context_before, geometry.context_after),

@@ -8,13 +8,13 @@ import torch
 from numpy.typing import NDArray
 
 from multivstain.card import Geometry, Reference
+from multivstain.cores import usable_cores
 from multivstain.export.builder import INPUT
 from multivstain.geometry import Rect
-from multivstain.runtime.graph import typed
-from multivstain.runtime.ort_backend import cpu_session
-from multivstain.runtime.pipeline import usable_cores
-from multivstain.runtime.reference import reference_window
-from multivstain.runtime.torch_graph import TorchGraph
+from multivstain.runtime.backends.graph import typed
+from multivstain.runtime.backends.ort import cpu_session
+from multivstain.runtime.backends.reference import reference_window
+from multivstain.runtime.backends.torch_graph import TorchGraph
 from multivstain.slides.raster import Rgb
 from multivstain.slides.synthetic import generate_section
 from multivstain.train.translator import Translator

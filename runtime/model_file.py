@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import onnx
@@ -13,11 +15,22 @@ from multivstain.errors import ModelError
 _CARD_KEY = "multivstain.card"
 
 
+@dataclass(frozen=True, eq=False)
+class ModelFile:
+    path: Path
+    graph: onnx.ModelProto
+    card: Card
+
+    @cached_property
+    def hash(self) -> str:
+        return model_hash(self.graph)
+
+
 def attach_card(graph: onnx.ModelProto, card: Card) -> None:
     onnx.helper.set_model_props(graph, {_CARD_KEY: card.to_json()})
 
 
-def read_model_file(path: Path) -> tuple[onnx.ModelProto, Card]:
+def read_model_file(path: Path) -> ModelFile:
     fix = "Give an .onnx file that mvs-export wrote, or 'demo'."
     try:
         graph = onnx.load_model_from_string(path.read_bytes())
@@ -32,7 +45,7 @@ def read_model_file(path: Path) -> tuple[onnx.ModelProto, Card]:
     card = parse_card(text, source=str(path))
     if not _has_whole_reference(card):
         raise ModelError(f"{path} has a damaged model card: its reference does not fit.\nExport it again.")
-    return graph, card
+    return ModelFile(path, graph, card)
 
 
 def model_hash(graph: onnx.ModelProto) -> str:

@@ -45,12 +45,17 @@ class Layout:
     overlap: int
 
     @classmethod
-    def choose(cls, geometry: Geometry, *, tile: int | None = None, blend: int | None = None) -> "Layout":
-        """`tile` and `blend` are in input pixels, and are rounded up to the model's stride."""
+    def choose(
+        cls, geometry: Geometry, *, tile: int | None = None, blend: int | None = None, fitting: int = DEFAULT_TILE
+    ) -> "Layout":
+        """`tile` and `blend` are in input pixels, and are rounded up to the model's stride.
+
+        `fitting` is the side of the largest window that memory allows, and limits only the default.
+        """
         if blend is None:
             blend = 0 if geometry.exact else DEFAULT_BLEND
         if tile is None:
-            tile = DEFAULT_BLENDED_TILE if blend else DEFAULT_TILE
+            tile = max(geometry.stride, min(DEFAULT_BLENDED_TILE if blend else DEFAULT_TILE, fitting - blend))
         if not 0 < tile <= MOST_TILE:
             raise MvsError(f"--tile is {tile}.\nGive 1 to {MOST_TILE} pixels; the default is {DEFAULT_TILE}.")
         if not 0 <= blend <= DEFAULT_TILE:
@@ -72,6 +77,15 @@ class Layout:
         geometry = self.geometry
         return window.scaled(geometry.downscale).grown(geometry.context_before, geometry.context_after)
 
+    @property
+    def most_side(self) -> int:
+        """No window that the network reads, on any image, is higher or wider."""
+        return (self.step + self.overlap) * self.geometry.downscale + self.geometry.context
+
+    def largest_window(self, extent: Rect) -> Rect:
+        """No window of an output of `extent` is higher or wider."""
+        return Rect.sized(self.step, self.step).grown(self.overlap, 0) & self._reach(extent)
+
     def blocks(self, mask: Mask) -> list[Block]:
         """Every block that holds stained pixels, row by row."""
         rects = (cell & mask.extent for cell in mask.extent.cells(self.block_side))
@@ -81,9 +95,12 @@ class Layout:
     def _snapped(self, rect: Rect) -> Rect:
         return rect.on_grid(self.stride).scaled(self.stride)
 
+    def _reach(self, extent: Rect) -> Rect:
+        return self._snapped(extent).grown(self.overlap, self.overlap)
+
     def _fixed_windows(self, rect: Rect, mask: Mask) -> Iterator[Rect]:
         """Where a window's edge shows in its values, it must lie the same whichever block asks."""
-        limit = self._snapped(mask.extent).grown(self.overlap, self.overlap)
+        limit = self._reach(mask.extent)
         for cell in rect.grown(0, self.overlap).cells(self.step):
             window = cell.grown(self.overlap, 0) & limit
             if window & rect and mask.touched_by(window & rect).any():

@@ -1,25 +1,27 @@
 """Staining slides: from a scanner's file to a finished OME-TIFF."""
 
 import logging
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from multivstain import __version__
-from multivstain.errors import MvsError
 from multivstain.files import PathLike, check_replaceable, written_whole
 from multivstain.progress import Progress
+from multivstain.runtime.backends.runner import Runner
 from multivstain.runtime.model import Model, load_model
 from multivstain.runtime.outputs import output_paths
-from multivstain.runtime.pipeline import Job, Workers, run_job
-from multivstain.runtime.plan import Layout
+from multivstain.runtime.pipeline import Job, read_ahead, run_job
+from multivstain.runtime.reading import Reader
+from multivstain.runtime.setup import Setup, check_choice
+from multivstain.runtime.workers import Workers
 from multivstain.slides.mask import Mask
-from multivstain.slides.metadata import FULL_SCALE, Metadata, Provenance
+from multivstain.slides.metadata import Metadata, Provenance
 from multivstain.slides.pixel_size import check_fine_enough
+from multivstain.slides.raster import Mpp, Raster
 from multivstain.slides.resample import as_model_input
 from multivstain.slides.slide import Slide
 from multivstain.slides.tissue import find_tissue
@@ -32,7 +34,7 @@ log = logging.getLogger(__name__)
 class Summary:
     """What `stain` did. It also serves as the path of the output.
 
-    `busy_s` gives each stage's processor seconds, but for "check" and "infer", which are elapsed seconds.
+    `busy_s` gives each stage's processor seconds, but for "start" and "infer", which are elapsed seconds.
     """
 
     slide: Path
@@ -43,6 +45,8 @@ class Summary:
     mpp: tuple[float, float]
     stained_mm2: float
     backend: str
+    lanes: int
+    decoder: str
     model_hash: str
     model_note: str
     seconds: float
@@ -62,6 +66,8 @@ def stain(
     dtype: str = "uint8",
     tissue: str = "auto",
     backend: str = "auto",
+    devices: Sequence[int] | str = (0,),
+    decode: str = "auto",
     tile: int | None = None,
     blend: int | None = None,
     overwrite: bool = False,
@@ -73,65 +79,57 @@ def stain(
     """
     started = time.perf_counter()
     model, path, (output,) = load_model(model), Path(slide), output_paths([slide], out)
-    geometry, channels = model.card.geometry, model.channels_of(markers)
-    layout = Layout.choose(geometry, tile=tile, blend=blend)
-    _check_choice("dtype", dtype, list(FULL_SCALE))
-    _check_choice("tissue", tissue, ["auto", "all"])
-    with Slide(path, mpp=mpp) as opened:
-        check_fine_enough(opened.mpp, geometry.input_mpp, name=str(path))
-        source = as_model_input(opened.levels[0], geometry)
-        extent = source.extent.on_grid(geometry.downscale)
-        output_mpp = source.mpp[0] * geometry.downscale, source.mpp[1] * geometry.downscale
-        with (
-            written_whole(output, overwrite=overwrite, inputs=[path, model.path]) as partial,
-            Workers() as workers,
-        ):
-            mask = Mask.full(extent)
-            if tissue == "auto":
-                with workers.timing("tissue"):
-                    mask = find_tissue(opened.levels, extent, output_mpp, workers.spread("tissue"))
-            job = Job(source, mask, layout, layout.blocks(mask), np.dtype(dtype))
-            if not job.blocks:
-                log.warning("%s shows no tissue, so its stain is empty. To stain it anyway: --tissue all.", path)
-            with workers.timing("check", time.perf_counter):
-                runner = model.runner(job, channels, backend)
-            provenance = Provenance(
-                model_note=model.card.note,
-                model_hash=model.hash,
-                version=__version__,
-                backend=runner.backend.name,
-                options={
-                    "mpp": None if mpp is None else float(mpp),
-                    "dtype": dtype,
-                    "tissue": tissue,
-                    "tile": int(layout.step * geometry.downscale),
-                    "blend": int(layout.overlap * geometry.downscale),
-                },
-                source_fingerprint=opened.fingerprint(),
-                source_size_px=(opened.bounds.width, opened.bounds.height),
-                source_origin_px=(opened.bounds.left, opened.bounds.top),
-                source_mpp=opened.mpp,
-                stained_mm2=mask.pixel_count * output_mpp[0] * output_mpp[1] / 1e6,
-                markers=tuple(model.card.markers[channel] for channel in channels),
-            )
-            metadata = Metadata(provenance, job.dtype, output_mpp, mask)
-            megapixels = geometry.downscale**2 / 1e6
-            total = megapixels * sum(window.area for block in job.blocks for window in block.windows)
-            with (
-                PyramidWriter(partial, metadata, block_side=layout.block_side) as writer,
-                Progress(runner.backend.name, total, "Mpx", shown=progress) as bar,
-            ):
-                run_job(job, runner, workers, writer.write_block, lambda pixels: bar.advance(pixels * megapixels))
-                writer.finish(workers.spread("write"))
+    check_choice("tissue", tissue, ["auto", "all"])
+    check_choice("decode", decode, ["auto", "cpu"])
+    setup = Setup.choose(
+        model.file, markers=markers, dtype=dtype, backend=backend, devices=devices, tile=tile, blend=blend
+    )
+    scale = model.card.geometry.downscale
+    with (
+        Slide(path, mpp=mpp) as opened,
+        written_whole(output, overwrite=overwrite, inputs=[path, model.path]) as partial,
+        Workers() as workers,
+    ):
+        check_fine_enough(opened.mpp, model.card.geometry.input_mpp, name=str(path))
+        source = as_model_input(opened.levels[0], model.card.geometry)
+        output_mpp = source.mpp[0] * scale, source.mpp[1] * scale
+        job, runner = _start(opened, source, output_mpp, model, setup, workers, skip_glass=tissue == "auto")
+        if not job.blocks:
+            log.warning("%s shows no tissue, so its stain is empty. To stain it anyway: --tissue all.", path)
+        if decode == "auto":
+            job.reader.allow_gpu(runner)
+        provenance = Provenance(
+            model_note=model.card.note,
+            model_hash=model.hash,
+            version=__version__,
+            backend=runner.backend.name,
+            options={
+                "mpp": None if mpp is None else float(mpp),
+                "dtype": dtype,
+                "tissue": tissue,
+                "decode": decode,
+                "tile": int(setup.layout.step * scale),
+                "blend": int(setup.layout.overlap * scale),
+            },
+            source_fingerprint=opened.fingerprint(),
+            source_size_px=(opened.bounds.width, opened.bounds.height),
+            source_origin_px=(opened.bounds.left, opened.bounds.top),
+            source_mpp=opened.mpp,
+            stained_mm2=job.mask.pixel_count * output_mpp[0] * output_mpp[1] / 1e6,
+            markers=tuple(model.card.markers[channel] for channel in setup.request.tail.channels),
+        )
+        _write(partial, Metadata(provenance, job.dtype, output_mpp, job.mask), job, runner, workers, progress=progress)
     return Summary(
         slide=path,
         output=output,
         markers=[marker.name for marker in provenance.markers],
-        width=extent.width,
-        height=extent.height,
+        width=job.mask.extent.width,
+        height=job.mask.extent.height,
         mpp=output_mpp,
         stained_mm2=provenance.stained_mm2,
         backend=provenance.backend,
+        lanes=len(runner.backend.lanes),
+        decoder=job.reader.decoder,
         model_hash=provenance.model_hash,
         model_note=provenance.model_note,
         seconds=time.perf_counter() - started,
@@ -159,6 +157,38 @@ def stain_all(
     ]
 
 
-def _check_choice(option: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise MvsError(f"--{option} is {value!r}.\nChoose from {', '.join(choices)}.")
+def _start(
+    slide: Slide, source: Raster, output_mpp: Mpp, model: Model, setup: Setup, workers: Workers, *, skip_glass: bool
+) -> tuple[Job, Runner]:
+    """Find the tissue and decode the first windows in the background, while this thread starts the back end."""
+    extent, running = source.extent.on_grid(model.card.geometry.downscale), threading.Event()
+
+    def plan() -> Job:
+        mask = Mask.full(extent)
+        with workers.timing("tissue"):
+            if skip_glass:
+                mask = find_tissue(slide.levels, extent, output_mpp, workers.spread("tissue"))
+            job = Job(Reader(source), mask, setup.layout, setup.layout.blocks(mask), setup.dtype)
+        # On a CPU, starting and decoding would only take turns on the same cores.
+        if setup.has_gpu:
+            read_ahead(job, workers, until=running)
+        return job
+
+    planned = workers.in_background(plan)
+    try:
+        with workers.timing("start", time.perf_counter):
+            runner = model.runner(setup, extent)
+    finally:
+        running.set()
+    return planned.result(), runner
+
+
+def _write(path: Path, metadata: Metadata, job: Job, runner: Runner, workers: Workers, *, progress: bool) -> None:
+    megapixels = job.layout.geometry.downscale**2 / 1e6
+    total = megapixels * sum(window.area for window in job.windows())
+    with (
+        PyramidWriter(path, metadata, block_side=job.layout.block_side) as writer,
+        Progress(runner.backend.name, total, "Mpx", shown=progress) as bar,
+    ):
+        run_job(job, runner, workers, writer.write_block, lambda pixels: bar.advance(pixels * megapixels))
+        writer.finish(workers.spread("write"))

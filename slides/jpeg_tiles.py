@@ -1,22 +1,24 @@
 """Decoding a TIFF's JPEG tiles directly: OpenSlide's pixels, several times as fast."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import simplejpeg
 import tifffile
-from numpy.typing import NDArray
 
 from multivstain.errors import SlideError
-from multivstain.geometry import Rect
-from multivstain.slides.raster import Mpp, Raster, Rgb, Spread, in_turn
+from multivstain.geometry import Rect, ceil_div
+from multivstain.slides.raster import Raster, Rgb, Spread, in_turn, read
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 # An Adobe segment, less its last byte: 0 where the samples are RGB, 1 where they are YCbCr.
 _ADOBE = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"
-_TRANSFORMS = {tifffile.PHOTOMETRIC.RGB: b"\x00", tifffile.PHOTOMETRIC.YCBCR: b"\x01"}
+_COLOUR_SPACES = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
+# Pixel rows for one worker. NDPI's tiles are only 8 high.
+_BAND = 200
+# JPEG can be decoded at an eighth of its size, which still reads every bit of it.
+_SMALLEST_SCALE = 8
 
 
 def with_direct_decoding(path: Path, levels: Sequence[Raster]) -> list[Raster]:
@@ -35,83 +37,120 @@ def _direct(path: Path, level: Raster, pages: Sequence[tifffile.TiffPage]) -> "J
     if len(matching) != 1:
         return None
     page = matching[0]
-    grid = level.extent.on_grid(page.tilewidth, page.tilelength)
+    count = level.extent.on_grid(page.tilewidth, page.tilelength).area
     plain = page.compression == tifffile.COMPRESSION.JPEG and page.bitspersample == 8
-    if not plain or page.photometric not in _TRANSFORMS:
+    if not plain or page.photometric not in _COLOUR_SPACES:
         return None
-    if not grid.area == len(page.dataoffsets) == len(page.databytecounts):
+    if not count == len(page.dataoffsets) == len(page.databytecounts):
         return None
-    # Like OpenSlide, believe the TIFF tag about the colour space: Aperio's RGB tiles carry no marker.
-    tables = _without_preamble(page.jpegtables).removesuffix(_END) if page.jpegtables else b""
-    header = _START + _ADOBE + _TRANSFORMS[tifffile.PHOTOMETRIC(page.photometric)] + tables
-    offsets, sizes = (np.array(tag, np.uint64).reshape(grid.shape) for tag in (page.dataoffsets, page.databytecounts))
-    return JpegTiles(path, level, page.tilewidth, page.tilelength, header, offsets, sizes)
+    tiles = JpegTiles(path, level, page)
+    if tiles.restart_intervals:
+        # Hamamatsu's layout is undocumented, so each file has to show that it is understood.
+        x, y = level.extent.width // 2, level.extent.height // 2
+        probe = Rect(x, y, x, y).grown(32, 32) & level.extent
+        if not np.array_equal(read(tiles, probe), read(level, probe)):
+            return None
+    return tiles
 
 
 def _without_preamble(jpeg: bytes) -> bytes:
     """What follows the start marker and the application segments, which may name a colour space."""
     start = len(_START)
-    while jpeg[start : start + 2] >= b"\xff\xe0" and jpeg[start + 1] <= 0xEF:
+    while b"\xff\xe0" <= jpeg[start : start + 2] <= b"\xff\xef":
         start += 2 + int.from_bytes(jpeg[start + 2 : start + 4])
     return jpeg[start:]
 
 
-@dataclass(frozen=True)
 class JpegTiles:
     """Any tile that is missing, or gives the decoder the least doubt, is left to OpenSlide to draw or refuse."""
 
-    path: Path
-    openslide_level: Raster
-    tile_width: int
-    tile_height: int
-    header: bytes
-    offsets: NDArray[np.uint64]
-    sizes: NDArray[np.uint64]
+    def __init__(self, path: Path, openslide_level: Raster, page: tifffile.TiffPage) -> None:
+        self._path, self._openslide_level = path, openslide_level
+        self.extent, self.mpp = openslide_level.extent, openslide_level.mpp
+        self.tile = Rect.sized(page.tilewidth, page.tilelength)
+        self.ycbcr = page.photometric == tifffile.PHOTOMETRIC.YCBCR
+        # An NDPI level is one JPEG image, and its "tiles" are the runs between restart markers.
+        self.restart_intervals = page.jpegheader is not None
+        shared = _without_preamble(page.jpegheader or page.jpegtables or b"").removesuffix(_END)
+        # Like OpenSlide, believe the TIFF tag about the colour space: Aperio's RGB tiles carry no marker.
+        self._header = _START + _ADOBE + bytes([self.ycbcr]) + shared
+        shape = self.grid_of(self.extent).shape
+        self._offsets = np.array(page.dataoffsets, np.uint64).reshape(shape)
+        self._sizes = np.array(page.databytecounts, np.uint64).reshape(shape)
+        self._sound = np.zeros(shape, bool)
 
-    @property
-    def extent(self) -> Rect:
-        return self.openslide_level.extent
-
-    @property
-    def mpp(self) -> Mpp:
-        return self.openslide_level.mpp
+    def grid_of(self, rect: Rect) -> Rect:
+        return rect.on_grid(self.tile.width, self.tile.height)
 
     def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
-        grid = rect.on_grid(self.tile_width, self.tile_height)
-
-        def read_row(row: int) -> None:
-            scratch = np.empty((self.tile_height, self.tile_width, 3), np.uint8)
-            for column, jpeg in enumerate(self._raw_tiles(row, slice(grid.left, grid.right)), grid.left):
-                tile = Rect.cell(column, row, self.tile_width, self.tile_height)
+        def read_band(band: Rect) -> None:
+            scratch = np.empty((*self.tile.shape, 3), np.uint8)
+            for (column, row), jpeg in zip(band.points(), self._jpegs(band), strict=True):
+                tile = Rect.cell(column, row, self.tile.width, self.tile.height)
                 part = tile & rect
-                if self._decoded(jpeg, scratch):
+                if _decodes(jpeg, scratch):
                     out[part.within(rect)] = scratch[part.within(tile)]
                 else:
-                    self.openslide_level.read_into(part, out[part.within(rect)], in_turn)
+                    self._openslide_level.read_into(part, out[part.within(rect)], in_turn)
 
-        spread(read_row, range(grid.top, grid.bottom))
+        spread(read_band, self._bands(rect))
 
-    def _raw_tiles(self, row: int, columns: slice) -> list[bytes]:
+    def sound_jpegs(self, rect: Rect, spread: Spread) -> list[bytes] | None:
+        """The tiles that `rect` touches as JPEG files, row by row, or None if any is missing or damaged.
+
+        This serves decoders that would not notice damage. Each tile is examined once.
+        """
+
+        def gather(band: Rect) -> list[bytes]:
+            scratch = np.empty((*self.tile.on_grid(_SMALLEST_SCALE).shape, 3), np.uint8)
+            jpegs = self._jpegs(band)
+            for (column, row), jpeg in zip(band.points(), jpegs, strict=True):
+                self._sound[row, column] = self._sound[row, column] or _decodes_small(jpeg, self.tile, scratch)
+            return jpegs
+
+        jpegs = [jpeg for band in spread(gather, self._bands(rect)) for jpeg in band]
+        return jpegs if self._sound[self.grid_of(rect).slices].all() else None
+
+    def _bands(self, rect: Rect) -> list[Rect]:
+        grid, rows = self.grid_of(rect), ceil_div(_BAND, self.tile.height)
+        return [Rect(grid.left, top, grid.right, top + rows) & grid for top in range(grid.top, grid.bottom, rows)]
+
+    def _jpegs(self, grid: Rect) -> list[bytes]:
+        """Each tile as a JPEG file, or b"" where there is none."""
         # No honest JPEG is this large, and a damaged size must not be allocated.
-        most = 8 * self.tile_width * self.tile_height + 2**20
-        tiles = []
+        most = 8 * self.tile.area + 2**20
+        offsets, sizes = (array[grid.slices].ravel().tolist() for array in (self._offsets, self._sizes))
+        jpegs = []
         try:
-            with self.path.open("rb", buffering=0) as file:
-                for offset, size in zip(
-                    self.offsets[row, columns].tolist(), self.sizes[row, columns].tolist(), strict=True
-                ):
+            # A row's tiles nearly always follow each other, so one buffer's worth saves many system calls.
+            with self._path.open("rb", buffering=min(sum(sizes[: grid.width]), most) + 2) as file:
+                for offset, size in zip(offsets, sizes, strict=True):
                     file.seek(offset)
                     data = file.read(min(size, most))
-                    tiles.append(data if len(data) == size else b"")
-        except (OSError, OverflowError) as error:
-            raise SlideError(f"Cannot read {self.path}: {error}.\nCheck the drive, or copy the slide again.") from error
-        return tiles
+                    jpegs.append(self._as_file(data) if len(data) == size else b"")
+        except (OSError, ValueError) as error:
+            raise SlideError(
+                f"Cannot read {self._path}: {error}.\nCheck the drive, or copy the slide again."
+            ) from error
+        return jpegs
 
-    def _decoded(self, jpeg: bytes, out: Rgb) -> bool:
-        if not jpeg.startswith(_START):
-            return False
-        try:
-            pixels = simplejpeg.decode_jpeg(self.header + _without_preamble(jpeg), buffer=out, strict=True)
-        except ValueError:
-            return False
-        return bool(pixels.shape == out.shape)
+    def _as_file(self, data: bytes) -> bytes:
+        if self.restart_intervals:
+            return self._header + data[:-2] + _END if b"\xff\xd0" <= data[-2:] <= _END else b""
+        return self._header + _without_preamble(data) if data.startswith(_START) else b""
+
+
+def _decodes(jpeg: bytes, out: Rgb, **scaling: int) -> bool:
+    """Whether `jpeg` fills `out` without a complaint from the decoder."""
+    try:
+        return bool(jpeg) and simplejpeg.decode_jpeg(jpeg, buffer=out, strict=True, **scaling).shape == out.shape
+    except ValueError:
+        return False
+
+
+def _decodes_small(jpeg: bytes, tile: Rect, out: Rgb) -> bool:
+    """Scaling hides the true size, so the header has to confirm it."""
+    if not _decodes(jpeg, out, min_height=out.shape[0], min_width=out.shape[1]):
+        return False
+    height, width, colour_space, _ = simplejpeg.decode_jpeg_header(jpeg)
+    return (height, width) == tile.shape and colour_space in ("RGB", "YCbCr")

@@ -1,14 +1,17 @@
 """A whole-slide image as rasters, one a level, in QuPath's frame: the origin is the corner of the bounds."""
 
+import ctypes
 import hashlib
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
-import openslide
 import tifffile
+from openslide import OpenSlideError, OpenSlideUnsupportedFormatError, lowlevel
+from openslide_bin import libopenslide1
 
 from multivstain.errors import SlideError
 from multivstain.geometry import Rect
@@ -21,8 +24,13 @@ MOST_SIDE = 1_000_000
 
 _READ_SIDE = 1024
 # In these formats a level is one TIFF page whose tiles abut. Others shift or overlap their tiles.
-_PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff")
+_PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff", "hamamatsu")
 _FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 64, 16384
+
+# openslide-python hands pixels over through Pillow, with copies that hold Python's lock and so use one core.
+_read_region = libopenslide1["openslide_read_region"]
+_read_region.restype = None
+_read_region.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 2 + [ctypes.c_int32] + [ctypes.c_int64] * 2
 
 
 class Slide:
@@ -36,33 +44,39 @@ class Slide:
             self.mpp = checked_mpp(self._claimed_mpp(), mpp, name=str(path))
             self.levels = self._levels()
         except BaseException:
-            self._handle.close()
+            lowlevel.close(self._handle)
             raise
 
     def __enter__(self) -> "Slide":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._handle.close()
+        lowlevel.close(self._handle)
 
     def fingerprint(self) -> str:
         """A hash of the file's size, OpenSlide's quick hash, and 1 MB of bytes from all over the file."""
         size = self.path.stat().st_size
-        digest = hashlib.sha256(f"{size} {self._handle.properties.get('openslide.quickhash-1')}".encode())
+        digest = hashlib.sha256(f"{size} {self._property('quickhash-1')}".encode())
         with self.path.open("rb") as file:
             for index in range(_FINGERPRINT_SAMPLES):
                 file.seek(max(0, size - _SAMPLE_BYTES) * index // (_FINGERPRINT_SAMPLES - 1))
                 digest.update(file.read(_SAMPLE_BYTES))
         return digest.hexdigest()
 
+    def _property(self, name: str) -> str | None:
+        return lowlevel.get_property_value(self._handle, f"openslide.{name}")
+
+    def _whole(self, level: int) -> Rect:
+        return Rect.sized(*lowlevel.get_level_dimensions(self._handle, level))
+
     def _claimed_mpp(self) -> Mpp | None:
-        x, y = (self._handle.properties.get(f"openslide.mpp-{axis}") for axis in "xy")
+        x, y = (self._property(f"mpp-{axis}") for axis in "xy")
         return (float(x), float(y)) if x and y else None
 
     def _bounds(self) -> Rect:
-        whole = Rect.sized(*self._handle.dimensions)
+        whole = self._whole(0)
         x, y, width, height = (
-            int(self._handle.properties.get(f"openslide.bounds-{key}", default))
+            int(self._property(f"bounds-{key}") or default)
             for key, default in (("x", 0), ("y", 0), ("width", whole.width), ("height", whole.height))
         )
         if not 0 < min(width, height) <= max(width, height) <= MOST_SIDE:
@@ -74,30 +88,31 @@ class Slide:
 
     def _levels(self) -> list[Raster]:
         levels: list[Raster] = []
-        uncropped = self.bounds == Rect.sized(*self._handle.dimensions)
-        for index, downsample in enumerate(self._handle.level_downsamples):
+        uncropped = self.bounds == self._whole(0)
+        for index in range(lowlevel.get_level_count(self._handle)):
+            downsample = lowlevel.get_level_downsample(self._handle, index)
             cropped = (math.ceil(side / downsample) for side in (self.bounds.width, self.bounds.height))
-            extent = Rect.sized(*(self._handle.level_dimensions[index] if uncropped else cropped))
+            extent = self._whole(index) if uncropped else Rect.sized(*cropped)
             mpp = self.mpp[0] * downsample, self.mpp[1] * downsample
-            levels.append(_Level(self.path, self._handle, index, self.bounds, extent, mpp))
-        if uncropped and self._handle.properties["openslide.vendor"] in _PLAIN_TIFF_VENDORS:
+            levels.append(OpenSlideLevel(self.path, self._handle, index, downsample, self.bounds, extent, mpp))
+        if uncropped and self._property("vendor") in _PLAIN_TIFF_VENDORS:
             return with_direct_decoding(self.path, levels)
         return levels
 
 
-def _open(path: Path) -> openslide.OpenSlide:
+def _open(path: Path) -> Any:
     if not path.is_file():
         raise SlideError(f"There is no file {path}.\nGive the path of a slide, such as an .svs or .ndpi file.")
     try:
-        if openslide.OpenSlide.detect_format(path) == "generic-tiff":
+        if lowlevel.detect_vendor(path) == "generic-tiff":
             _refuse_unless_colour(path)
-        return openslide.OpenSlide(path)
-    except openslide.OpenSlideUnsupportedFormatError as error:
+        return lowlevel.open(path)
+    except OpenSlideUnsupportedFormatError as error:
         raise SlideError(
             f"{path} is not a slide that OpenSlide reads, or is cut short.\n"
             "Give the scanner's own file, or convert it to a tiled RGB TIFF."
         ) from error
-    except (openslide.OpenSlideError, tifffile.TiffFileError) as error:
+    except (OpenSlideError, tifffile.TiffFileError) as error:
         raise _damaged(path, error) from error
 
 
@@ -108,7 +123,7 @@ def _refuse_unless_colour(path: Path) -> None:
             raise SlideError(f"{path} is a grey or multiplex image.\nGive the H&E slide, which is RGB.")
 
 
-def _damaged(path: Path, error: Exception) -> SlideError:
+def _damaged(path: Path, error: Exception | str) -> SlideError:
     return SlideError(
         f"{path} is damaged, or is stored in a way that OpenSlide cannot read: {error}.\n"
         "Copy or export it again from the scanner."
@@ -116,10 +131,11 @@ def _damaged(path: Path, error: Exception) -> SlideError:
 
 
 @dataclass(frozen=True)
-class _Level:
+class OpenSlideLevel:
     path: Path
-    handle: openslide.OpenSlide
+    handle: Any
     index: int
+    downsample: float
     bounds: Rect
     extent: Rect
     mpp: Mpp
@@ -127,23 +143,19 @@ class _Level:
     def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
         def read_part(cell: Rect) -> None:
             part = cell & rect
-            try:
-                downsample = self.handle.level_downsamples[self.index]
-                xy = (
-                    self.bounds.left + round(part.left * downsample),
-                    self.bounds.top + round(part.top * downsample),
-                )
-                rgba = np.asarray(self.handle.read_region(xy, self.index, (part.width, part.height)))
-            except openslide.OpenSlideError as error:
-                raise _damaged(self.path, error) from error
-            out[part.within(rect)] = on_white(rgba)
+            x = self.bounds.left + round(part.left * self.downsample)
+            y = self.bounds.top + round(part.top * self.downsample)
+            bgra = np.empty((*part.shape, 4), np.uint8)
+            _read_region(self.handle, bgra.ctypes.data, x, y, self.index, part.width, part.height)
+            if error := lowlevel.get_error(self.handle):
+                raise _damaged(self.path, error)
+            lay_on_white(bgra, out[part.within(rect)])
 
         spread(read_part, rect.cells(_READ_SIDE))
 
 
-def on_white(rgba: Rgb) -> Rgb:
+def lay_on_white(premultiplied_bgra: Rgb, out: Rgb) -> None:
     """Unscanned areas are transparent black, which would pass for dense tissue."""
-    rgb, alpha = cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB), cv2.extractChannel(rgba, 3)
-    if alpha.min() < 255:
-        rgb = 255 - cv2.multiply(255 - rgb, cv2.merge([alpha] * 3), scale=1 / 255)
-    return np.asarray(rgb, np.uint8)
+    cv2.cvtColor(premultiplied_bgra, cv2.COLOR_BGRA2RGB, dst=out)
+    if (alpha := cv2.extractChannel(premultiplied_bgra, 3)).min() < 255:
+        cv2.add(out, cv2.merge([255 - alpha] * 3), dst=out)

@@ -1,9 +1,11 @@
 """Generated H&E, for the demo, the models' reference tiles, tests and benchmarks."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -20,7 +22,6 @@ MPP = 0.25
 _HAEMATOXYLIN, _EOSIN = (0.85, 1.05, 0.45), (0.12, 0.80, 0.45)
 _GLASS = 244
 _GLAND_SPACING, _PIXELS_PER_STROMAL_CELL = 640, 5000
-_TILE = 256
 
 
 @dataclass(frozen=True)
@@ -83,41 +84,53 @@ def _draw_gland(
         cv2.ellipse(nuclei, place.round().astype(int).tolist(), (21, 11), np.degrees(angle), 0, 360, (1,), -1)
 
 
-def write_slide(path: Path, rgb: Rgb, *, mpp: float = MPP, size: tuple[int, int] | None = None) -> None:
+def _as_jpeg(tile: Rgb) -> bytes:
+    return bytes(simplejpeg.encode_jpeg(tile, quality=80, colorsubsampling="420", fastdct=False))
+
+
+def write_slide(
+    path: Path,
+    rgb: Rgb,
+    *,
+    mpp: float = MPP,
+    size: tuple[int, int] | None = None,
+    tile: int = 256,
+    encode: Callable[[Rgb], bytes] = _as_jpeg,
+    **tags: Any,
+) -> None:
     """A pyramid of quality-80 JPEG tiles, as scanners write. `rgb` repeats to fill `size` (width, height).
 
-    A repeated tile is encoded once, so with sides that are a power of two any size takes seconds.
+    A repeated tile is encoded once, so any size takes seconds if the sides of `rgb` are whole tiles.
+    Another `encode` needs the `tags`, as tifffile takes them, that describe it.
     """
     width, height = size or (rgb.shape[1], rgb.shape[0])
+    tags = tags or {"compression": "jpeg", "photometric": "ycbcr", "subsampling": (2, 2)}
     with tifffile.TiffWriter(path, bigtiff=True) as tiff:
-        for level in range(10):
+        for level in itertools.count():
             tiff.write(
-                _jpeg_tiles(rgb, Rect.sized(width, height)),
+                _encoded_tiles(rgb, Rect.sized(width, height), tile, encode),
                 shape=(height, width, 3),
                 dtype=np.uint8,
-                tile=(_TILE, _TILE),
-                compression="jpeg",
-                photometric="ycbcr",
-                subsampling=(2, 2),
+                tile=(tile, tile),
                 resolution=(1e4 / mpp / 4**level,) * 2,
                 resolutionunit="centimeter",
                 subfiletype=1 if level else 0,
                 metadata=None,
+                **tags,
             )
-            if max(width, height) <= 4 * _TILE or min(width, height, *rgb.shape[:2]) < 4:
+            if max(width, height) <= 4 * tile or min(width, height, *rgb.shape[:2]) < 4:
                 break
             width, height = width // 4, height // 4
             whole = rgb[: rgb.shape[0] // 4 * 4, : rgb.shape[1] // 4 * 4]
             rgb = np.asarray(cv2.resize(whole, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA), np.uint8)
 
 
-def _jpeg_tiles(rgb: Rgb, extent: Rect) -> Iterator[bytes]:
+def _encoded_tiles(rgb: Rgb, extent: Rect, side: int, encode: Callable[[Rgb], bytes]) -> Iterator[bytes]:
     height, width = rgb.shape[:2]
 
     @cache
     def encoded(left: int, top: int) -> bytes:
-        rows = rgb.take(range(top, top + _TILE), axis=0, mode="wrap")
-        tile = rows.take(range(left, left + _TILE), axis=1, mode="wrap")
-        return bytes(simplejpeg.encode_jpeg(tile, quality=80, colorsubsampling="420", fastdct=False))
+        rows = rgb.take(range(top, top + side), axis=0, mode="wrap")
+        return encode(rows.take(range(left, left + side), axis=1, mode="wrap"))
 
-    return (encoded(cell.left % width, cell.top % height) for cell in extent.cells(_TILE))
+    return (encoded(cell.left % width, cell.top % height) for cell in extent.cells(side))

@@ -1,14 +1,18 @@
 """Shared fixtures: real data, small models with random weights, and generated slides."""
 
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
+import simulated_gpu
 from hypothesis import settings
 from support import random_checkpoint
 
 import multivstain
 from multivstain.export.exporting import export
+from multivstain.runtime.backends import driver
 from multivstain.slides.synthetic import generate_section, write_slide
 from multivstain.train.checkpoint import save_checkpoint
 
@@ -20,7 +24,7 @@ settings.load_profile("seeded")
 def pytest_runtest_makereport(item):
     """With MVS_TEST_ALL set, only a test that needs a GPU may be skipped."""
     report = yield
-    if report.skipped and os.environ.get("MVS_TEST_ALL") and "gpu" not in item.keywords:
+    if report.skipped and os.environ.get("MVS_TEST_ALL") and "real_gpu" not in item.keywords:
         report.outcome, report.longrepr = "failed", f"MVS_TEST_ALL forbids this skip: {report.longrepr[2]}"
     return report
 
@@ -69,3 +73,31 @@ def section():
 def slide(section, folder):
     write_slide(folder / "slide.tiff", section.rgb)
     return folder / "slide.tiff"
+
+
+@pytest.fixture(autouse=True)
+def private_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("MVS_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Two simulated GPUs. Load models inside the test, so that their back ends go when these do."""
+    driver.find_gpus.cache_clear()
+    cuda = simulated_gpu.install(monkeypatch)
+    yield cuda
+    gc.collect()
+    driver.find_gpus.cache_clear()
+    assert not cuda.faults
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(driver, "find_gpus", tuple)
+
+
+@pytest.fixture
+def tensorrt(gpu, monkeypatch):
+    library = simulated_gpu.tensorrt(gpu, pytest.importorskip("tensorrt_rtx"))
+    monkeypatch.setitem(sys.modules, "tensorrt", library)
+    return library

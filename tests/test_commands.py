@@ -64,6 +64,13 @@ def test_an_error_is_a_message_and_leaves_nothing(tmp_path, monkeypatch, argumen
     assert not list(tmp_path.iterdir())
 
 
+def test_the_doctor_shows_a_working_cpu():
+    found = summary("mvs-doctor")
+    assert found["versions"]["tifffile"] == tifffile.__version__
+    assert found["checks"][-1]["backend"] == "cpu"
+    assert found["checks"][-1]["mpx_per_s"] > 0
+
+
 def test_help_imports_nothing_heavy():
     script = "import sys, multivstain.cli.run, multivstain.cli.train, multivstain.cli.export; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -41,7 +41,7 @@ def test_the_file_is_valid_onnx_and_equals_the_checkpoint(section, tmp_path, wid
 
 def test_fp16_halves_the_weights(checkpoint_path, model, tmp_path):
     half = multivstain.load_model(export(checkpoint_path, tmp_path / "m.onnx", precision="fp16").model)
-    assert half.graph.graph.ByteSize() == pytest.approx(model.graph.graph.ByteSize() / 2, rel=0.02)
+    assert half.file.graph.graph.ByteSize() == pytest.approx(model.file.graph.graph.ByteSize() / 2, rel=0.02)
 
 
 def test_a_wrong_rewrite_fails_and_leaves_no_file(checkpoint_path, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from support import damage_tile, write_tiff
 
 import multivstain
 from multivstain.errors import ModelError, MvsError, SlideError
-from multivstain.runtime.pipeline import Runner
+from multivstain.runtime.backends.runner import Runner
 from multivstain.runtime.staining import stain_all
 from multivstain.slides.writer import PyramidWriter
 
@@ -39,7 +39,7 @@ def test_a_truncated_slide_stops_the_run(model, slide, tmp_path, out, kept):
 
 
 def test_nan_from_the_network_stops_the_run(model, slide, out, monkeypatch):
-    monkeypatch.setattr(Runner, "run", lambda *_: np.nan)
+    monkeypatch.setattr(Runner, "run", lambda *_: (np.nan, 0))
     with pytest.raises(ModelError, match="NaN"):
         multivstain.stain(slide, model, out)
 

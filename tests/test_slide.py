@@ -5,19 +5,20 @@ import shutil
 import numpy as np
 import openslide
 import pytest
+import simplejpeg
 import tifffile
 from support import damage_tile, openslide_pixels, write_tiff
 
 from multivstain.errors import SlideError
 from multivstain.geometry import Rect
-from multivstain.slides.raster import read
-from multivstain.slides.slide import Slide, on_white
+from multivstain.slides.raster import in_turn, read
+from multivstain.slides.slide import OpenSlideLevel, Slide, lay_on_white
 
 
 @pytest.fixture
 def without_openslide_reads(monkeypatch):
     """So that the direct path cannot pass by handing its tiles to OpenSlide."""
-    return lambda: monkeypatch.delattr(openslide.OpenSlide, "read_region")
+    return lambda: monkeypatch.delattr(OpenSlideLevel, "read_into")
 
 
 @pytest.mark.parametrize(
@@ -53,6 +54,43 @@ def test_direct_decoding_equals_openslide(section, tmp_path, options, without_op
         np.testing.assert_array_equal(read(slide.levels[0], slide.levels[0].extent), expected)
 
 
+@pytest.mark.parametrize("level", range(4))
+def test_direct_decoding_equals_openslide_on_ndpi(data, level, without_openslide_reads):
+    path = data / "slides" / "test3-DAPI-2-387.ndpi"
+    expected = openslide_pixels(path, level)
+    with Slide(path) as slide:
+        without_openslide_reads()
+        np.testing.assert_array_equal(read(slide.levels[level], slide.levels[level].extent), expected)
+
+
+def test_a_damaged_ndpi_is_an_error(data, tmp_path):
+    path = shutil.copyfile(data / "slides" / "test3-DAPI-2-387.ndpi", tmp_path / "a.ndpi")
+    with tifffile.TiffFile(path, mode="r+b") as tiff:
+        tiff.filehandle.seek(tiff.pages[0].dataoffsets[100] + 500)
+        tiff.filehandle.write(b"\xff\xd9" * 4)
+    with pytest.raises(SlideError, match="damaged"), Slide(path) as slide:
+        read(slide.levels[0], slide.levels[0].extent)
+
+
+def test_other_codecs_read_as_through_openslide_python(data):
+    path = data / "slides" / "tcga-cr-7395-01a-01-ts1.svs"
+    with Slide(path, mpp=1) as slide:
+        with openslide.OpenSlide(path) as reference:
+            expected = np.asarray(reference.read_region((900, 700), 0, (1300, 1200)))[..., :3]
+        np.testing.assert_array_equal(read(slide.levels[0], Rect(900, 700, 2200, 1900)), expected)
+
+
+def test_a_tile_of_the_wrong_size_is_not_sound(slide, tmp_path):
+    path = shutil.copy(slide, tmp_path / "a.tif")
+    with tifffile.TiffFile(path, mode="r+b") as tiff:
+        jpeg = simplejpeg.encode_jpeg(np.zeros((128, 128, 3), np.uint8))
+        tiff.filehandle.seek(tiff.pages[0].dataoffsets[0])
+        tiff.filehandle.write(jpeg)
+    with Slide(path) as opened:
+        assert opened.levels[0].sound_jpegs(Rect(0, 0, 300, 300), in_turn) is None
+        assert len(opened.levels[0].sound_jpegs(Rect(256, 0, 600, 300), in_turn)) == 4
+
+
 def test_the_tiff_tag_outranks_the_jpeg_marker_as_in_openslide(section, tmp_path, without_openslide_reads):
     path = write_tiff(tmp_path / "a.tif", section.rgb[:300, :300], compression="jpeg", subsampling=(1, 1))
     with tifffile.TiffFile(path, mode="r+b") as tiff:
@@ -82,13 +120,20 @@ def test_a_missing_tile_is_white(slide, tmp_path):
 def test_partly_transparent_pixels_are_laid_on_white():
     rgba = np.random.default_rng(0).integers(0, 256, (30, 40, 4), np.uint8)
     alpha = rgba[..., 3:] / 255
-    assert np.abs(on_white(rgba) - (rgba[..., :3] * alpha + 255 * (1 - alpha))).max() <= 0.51
+    bgra, out = (
+        np.dstack([(rgba[..., 2::-1] * alpha).round().astype(np.uint8), rgba[..., 3]]),
+        np.zeros((30, 40, 3), np.uint8),
+    )
+    lay_on_white(bgra, out)
+    assert np.abs(out - (rgba[..., :3] * alpha + 255 * (1 - alpha))).max() <= 0.51
 
 
 def test_the_frame_starts_at_the_corner_of_the_bounds(slide, monkeypatch):
-    whole, original = openslide_pixels(slide), openslide.OpenSlide.properties
+    whole, original = openslide_pixels(slide), openslide.lowlevel.get_property_value
     bounds = {f"openslide.bounds-{k}": str(v) for k, v in {"x": 301, "y": 77, "width": 1500, "height": 900}.items()}
-    monkeypatch.setattr(openslide.OpenSlide, "properties", property(lambda self: {**original.fget(self), **bounds}))
+    monkeypatch.setattr(
+        openslide.lowlevel, "get_property_value", lambda slide, name: bounds.get(name) or original(slide, name)
+    )
     with Slide(slide) as opened:
         np.testing.assert_array_equal(read(opened.levels[0], opened.levels[0].extent), whole[77:977, 301:1801])
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from multivstain.card import Card
 from multivstain.errors import BackendError
-from multivstain.runtime.backend import Backend
-from multivstain.runtime.graph import Tail
+from multivstain.runtime.backends.graph import Tail
+from multivstain.runtime.backends.interface import Backend
 from multivstain.slides.raster import Rgb
 
 TOLERANCE = 1 / 255

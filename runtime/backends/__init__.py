@@ -1,0 +1,1 @@
+"""The inference back ends, behind one interface, and the choice among them."""

@@ -1,0 +1,136 @@
+"""Choosing and starting a back end, and sizing windows for it."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+
+import onnx
+
+from multivstain.errors import BackendError
+from multivstain.runtime.backends import driver
+from multivstain.runtime.backends.graph import typed
+from multivstain.runtime.backends.interface import LANES_PER_GPU, Backend, Request
+from multivstain.runtime.backends.runner import Runner
+from multivstain.runtime.model_file import ModelFile
+from multivstain.runtime.plan import DEFAULT_TILE
+
+# The rest is for contexts, weights, the libraries' workspaces and the desktop.
+_USABLE_SHARE = 0.7
+_TILE_STEP = 1024
+
+log = logging.getLogger(__name__)
+
+
+def _tensorrt(request: Request, named: bool) -> Backend:
+    from multivstain.runtime.backends.trt import TensorRt
+
+    return TensorRt(request, may_build=named)
+
+
+def _torch(request: Request, named: bool) -> Backend:
+    if find_spec("torch") is None:
+        raise BackendError('PyTorch is not installed.\nIn the project\'s folder, run: pip install ".[gpu]"')
+    # The driver makes the contexts without Python's lock, and so in the seconds that the import takes.
+    for index in request.devices:
+        threading.Thread(target=_make_context, args=[index]).start()
+    from multivstain.runtime.backends.torch_lanes import TorchBackend
+
+    return TorchBackend(request)
+
+
+def _make_context(index: int) -> None:
+    # Whatever fails here fails again, and is reported, in the back end.
+    with suppress(BackendError):
+        driver.DriverDevice(index)
+
+
+def _cuda(request: Request, named: bool) -> Backend:
+    from multivstain.runtime.backends.ort import OrtCuda
+
+    return OrtCuda(request)
+
+
+def _cpu(request: Request, named: bool) -> Backend:
+    from multivstain.runtime.backends.ort import OrtCpu
+
+    return OrtCpu(request)
+
+
+# Fastest first. The flag says that the user named this one, and so will wait for an engine to be built.
+BACKENDS: dict[str, Callable[[Request, bool], Backend]] = {
+    "tensorrt": _tensorrt,
+    "torch": _torch,
+    "cuda": _cuda,
+    "cpu": _cpu,
+}
+GPU_BACKENDS = ("tensorrt", "torch", "cuda")
+
+
+def gpus_for(name: str, devices: Sequence[int]) -> list[driver.Gpu]:
+    """The GPUs that the back end `name` would run on. Nothing heavy is imported to find out."""
+    if name != "auto" and name not in BACKENDS:
+        raise BackendError(f"There is no back end {name!r}.\nChoose auto, {', '.join(BACKENDS)}.")
+    if name not in ("auto", *GPU_BACKENDS):
+        return []
+    found = driver.find_gpus()
+    if not found:
+        if name == "auto":
+            return []
+        raise BackendError(
+            f"Back end {name} needs an NVIDIA GPU, and none was found.\nInstall the driver, or use --backend cpu."
+        )
+    if absent := [index for index in devices if index >= len(found)]:
+        raise BackendError(f"There is no GPU {absent[0]}.\nGive --devices numbers from 0 to {len(found) - 1}.")
+    return [found[index] for index in devices]
+
+
+def start_checked(name: str, request: Request, shape: tuple[int, int], *, named: bool) -> Runner:
+    """Start one back end, and have it reproduce the reference at `shape`."""
+    gpus_for(name, request.devices)
+    runner = Runner(BACKENDS[name](request, named), request)
+    runner.prepare(shape)
+    return runner
+
+
+def start(name: str, request: Request, shape: tuple[int, int]) -> Runner:
+    """Only "auto" may pass over a back end that fails, and it says why."""
+    if name != "auto":
+        return start_checked(name, request, shape, named=True)
+    if not gpus_for(name, request.devices):
+        log.info("Back end: cpu, because no NVIDIA GPU was found.")
+        return start_checked("cpu", request, shape, named=False)
+    for candidate in GPU_BACKENDS:
+        try:
+            runner = start_checked(candidate, request, shape, named=False)
+        except BackendError as error:
+            log.info("Passed over %s: %s", candidate, " ".join(str(error).split()))
+        else:
+            log.info("Back end: %s.", runner.backend.name)
+            return runner
+    log.warning("Back end: cpu, although there is a GPU. mvs-doctor shows why, and what to install.")
+    return start_checked("cpu", request, shape, named=False)
+
+
+def largest_tile(model: ModelFile, gpus: Sequence[driver.Gpu]) -> int:
+    """The default tile, or a smaller one whose lanes fit the smallest of `gpus`."""
+    if not gpus:
+        return DEFAULT_TILE
+    budget = _USABLE_SHARE * min(gpu.memory_bytes for gpu in gpus) / LANES_PER_GPU
+    # Beside the window that it has captured, a torch lane may hold a smaller one.
+    per_pixel = 2 * _bytes_per_pixel(model)
+    side = math.isqrt(int(budget / per_pixel)) - model.card.geometry.context
+    return min(DEFAULT_TILE, max(side // _TILE_STEP * _TILE_STEP, _TILE_STEP // 2))
+
+
+def _bytes_per_pixel(model: ModelFile) -> float:
+    """All of a window's tensors together, as if no memory were reused."""
+    half = model.card.float16_safe
+    graph, side = typed(model.graph, half=half), DEFAULT_TILE + model.card.geometry.context
+    for dimension in graph.graph.input[0].type.tensor_type.shape.dim[1:3]:
+        dimension.dim_value = side
+    tensors = onnx.shape_inference.infer_shapes(graph).graph.value_info
+    elements = sum(math.prod(d.dim_value for d in tensor.type.tensor_type.shape.dim) for tensor in tensors)
+    return 3 + elements * (2 if half else 4) / side**2

@@ -1,0 +1,71 @@
+"""The interface of an inference back end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from multivstain.runtime.backends.graph import Tail
+from multivstain.runtime.model_file import ModelFile
+from multivstain.slides.raster import Rgb
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a back end is started for. No window will be higher or wider than `most_side`."""
+
+    model: ModelFile
+    tail: Tail
+    most_side: int
+    devices: tuple[int, ...] = (0,)
+
+
+class Undecoded(Protocol):
+    """A window that is still compressed."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]: ...
+
+    def decode_to(self, address: int, gpu: int, stream: int) -> None:
+        """Queue on `stream` the writing of its height × width × 3 bytes to `address`."""
+
+
+Window = Rgb | Undecoded
+
+
+class Lane(Protocol):
+    """Runs one window at a time. Several lanes of a back end run side by side."""
+
+    def prepare(self, shape: tuple[int, int]) -> None:
+        """Most windows will have this height and width. No lane is running during the call."""
+
+    def run(self, window: Window, out: NDArray[Any]) -> float:
+        """Stain height × width × 3 into markers × h × w, and return the checksum. Arrays are contiguous."""
+
+
+class Backend(Protocol):
+    """Failures are raised as BackendError."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def lanes(self) -> Sequence[Lane]: ...
+
+    @property
+    def gpus(self) -> Sequence[int]:
+        """The GPUs that it runs on. Only lanes on a GPU are given undecoded windows."""
+
+    def host_bytes(self, count: int) -> NDArray[np.uint8]:
+        """Memory for windows and results, of the kind that the lanes copy fastest."""
+
+
+# While one lane of a GPU decodes and one copies in, a third computes and a fourth copies out.
+LANES_PER_GPU = 4
+
+
+def gpu_name(backend: str, request: Request) -> str:
+    precision = "float16" if request.model.card.float16_safe else "float32"
+    return f"{backend} ({precision}, GPU {','.join(map(str, request.devices))})"

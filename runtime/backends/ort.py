@@ -1,0 +1,137 @@
+"""The `cpu` and `cuda` back ends: ONNX Runtime."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from multivstain.cores import usable_cores
+from multivstain.errors import BackendError
+from multivstain.runtime.backends.cpu_stem import pack_stem
+from multivstain.runtime.backends.driver import DriverDevice
+from multivstain.runtime.backends.graph import CHECKSUM, STAIN, prepared
+from multivstain.runtime.backends.interface import LANES_PER_GPU, Lane, Request, Window, gpu_name
+from multivstain.runtime.backends.streams import Addresses, Launch, StreamLane
+
+# ONNX Runtime reports to its makers unless this is set before it loads. Patients' slides pass through here.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
+
+onnxruntime.disable_telemetry_events()
+
+_CUDA = "CUDAExecutionProvider"
+# Shuffles, slices and joins run on one thread, so more cores need more windows at once.
+_CORES_PER_LANE, _MOST_CPU_LANES = 4, 4
+
+
+@contextmanager
+def _explained(fix: str) -> Iterator[None]:
+    try:
+        yield
+    except BackendError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no other base.
+        raise BackendError(f"ONNX Runtime failed: {error}\n{fix}") from error
+
+
+def _session(model: onnx.ModelProto, threads: int, provider: str, **provider_options: object) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Between operators, waiting threads must leave their cores to decoding and compression.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # A plan for each window shape would hold memory for each.
+    options.enable_mem_pattern = False
+    options.log_severity_level = 4
+    providers = [(provider, {name: str(value) for name, value in provider_options.items()})]
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=providers, enable_fallback=False)
+
+
+def cpu_session(model: onnx.ModelProto, threads: int) -> Any:
+    return _session(model, threads, "CPUExecutionProvider")
+
+
+def _run(session: Any, device: tuple[str, int], dtype: np.dtype[Any], at: Addresses) -> None:
+    binding = session.io_binding()
+    with _explained("If memory ran out, pass a smaller --tile."):
+        binding.bind_input(session.get_inputs()[0].name, *device, np.uint8, at.window_shape, at.window)
+        binding.bind_output(STAIN, *device, dtype, at.stain_shape, at.stain)
+        binding.bind_output(CHECKSUM, *device, np.float32, (), at.checksum)
+        session.run_with_iobinding(binding)
+
+
+class OrtCpu:
+    """Always float32. The lanes share the cores, and each named device is one more lane."""
+
+    name = "cpu"
+    gpus = ()
+
+    def __init__(self, request: Request) -> None:
+        graph, cores = prepared(request.model.graph, request.tail, half=False), usable_cores()
+        count = max(len(request.devices), min(_MOST_CPU_LANES, cores // _CORES_PER_LANE))
+        with _explained("Copy or export the model again."):
+            pack_stem(graph)
+            self.lanes: Sequence[Lane] = [_CpuLane(cpu_session(graph, max(1, cores // count))) for _ in range(count)]
+
+    def host_bytes(self, count: int) -> NDArray[np.uint8]:
+        return np.empty(count, np.uint8)
+
+
+@dataclass(frozen=True)
+class _CpuLane:
+    session: Any
+
+    def prepare(self, shape: tuple[int, int]) -> None:
+        """One session serves every shape."""
+
+    def run(self, window: Window, out: NDArray[Any]) -> float:
+        assert isinstance(window, np.ndarray)
+        checksum = np.zeros((), np.float32)
+        at = Addresses(window.ctypes.data, (1, *window.shape), out.ctypes.data, (1, *out.shape), checksum.ctypes.data)
+        _run(self.session, ("cpu", 0), out.dtype, at)
+        return float(checksum)
+
+
+class OrtCuda:
+    """One session for each lane, bound to that lane's stream and buffers."""
+
+    def __init__(self, request: Request) -> None:
+        fix = 'Install the CUDA libraries: pip install ".[gpu]"'
+        if _CUDA not in onnxruntime.get_available_providers():
+            raise BackendError(f"This build of ONNX Runtime has no CUDA support.\n{fix}")
+        self.name, self.gpus = gpu_name("cuda", request), request.devices
+        graph = prepared(request.model.graph, request.tail, half=request.model.card.float16_safe)
+
+        def launcher(gpu: int, stream: int) -> Launch:
+            session = _session(
+                graph,
+                1,
+                _CUDA,
+                device_id=gpu,
+                user_compute_stream=stream,
+                prefer_nhwc=1,
+                # Timing every kernel anew for each window shape would cost more than it saves.
+                cudnn_conv_algo_search="HEURISTIC",
+                arena_extend_strategy="kSameAsRequested",
+                use_tf32=0,
+            )
+            # Without its libraries, ONNX Runtime takes the CPU and says nothing.
+            if _CUDA not in session.get_providers():
+                raise BackendError(f"ONNX Runtime cannot load CUDA and cuDNN.\n{fix}")
+            return partial(_run, session, ("cuda", gpu), request.tail.dtype)
+
+        devices = [DriverDevice(index) for index in request.devices]
+        self.host_bytes = devices[0].host_bytes
+        # It prints what it cannot find, and standard output is for results alone.
+        with _explained(fix), redirect_stdout(sys.stderr):
+            onnxruntime.preload_dlls()
+            self.lanes: Sequence[Lane] = [
+                StreamLane(device, partial(launcher, device.index)) for _ in range(LANES_PER_GPU) for device in devices
+            ]

@@ -1,0 +1,78 @@
+"""Finding out what this machine can run, and how fast."""
+
+import importlib.metadata
+import platform
+from dataclasses import dataclass
+
+import numpy as np
+
+from multivstain import __version__
+from multivstain.cores import usable_cores
+from multivstain.errors import BackendError
+from multivstain.files import PathLike
+from multivstain.geometry import Rect
+from multivstain.runtime.backends import choice, driver
+from multivstain.runtime.model import Model, load_model
+from multivstain.runtime.setup import Setup
+
+_PACKAGES = (
+    *("openslide-bin", "tifffile", "numpy", "onnx", "onnxruntime", "onnxruntime-gpu"),
+    *("torch", "tensorrt", "pycuda", "nvidia-nvjpeg", "nvidia-nvjpeg-cu12"),
+)
+_TIMED_WINDOWS = 3
+
+
+@dataclass(frozen=True)
+class Check:
+    """The speed is that of the network alone, on one lane, in kept megapixels a second."""
+
+    backend: str
+    mpx_per_s: float | None
+    problem: str | None
+    fix: str | None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    versions: dict[str, str]
+    system: str
+    cores: int
+    gpus: tuple[driver.Gpu, ...]
+    driver_cuda: str | None
+    checks: list[Check]
+
+
+def diagnose(model: PathLike | Model = "demo") -> Diagnosis:
+    """Start each back end, check it against the model's reference, and time it. No engine is built."""
+    loaded, gpus = load_model(model), driver.find_gpus()
+    versions = {"multi-v-stain": __version__, "python": platform.python_version()}
+    for name in _PACKAGES:
+        for distribution in importlib.metadata.distributions(name=name):
+            versions.setdefault(name, distribution.version)
+    checks = [_check(name, loaded) for name in choice.BACKENDS]
+    return Diagnosis(
+        versions, platform.platform(), usable_cores(), gpus, driver.cuda_version() if gpus else None, checks
+    )
+
+
+def _check(name: str, model: Model) -> Check:
+    if name in choice.GPU_BACKENDS and not driver.find_gpus():
+        extra = "tensorrt" if name == "tensorrt" else "gpu"
+        return Check(
+            name, None, "No NVIDIA GPU was found.", f'With one, install its driver, then: pip install ".[{extra}]"'
+        )
+    try:
+        setup = Setup.choose(model.file, backend=name)
+        extent = Rect.sized(setup.layout.step, setup.layout.step)
+        window, shape = setup.layout.largest_window(extent), setup.largest_input(extent)
+        runner = choice.start_checked(name, setup.request, shape, named=False)
+        tail, host_bytes = setup.request.tail, runner.backend.host_bytes
+        pixels = host_bytes(3 * shape[0] * shape[1]).reshape(*shape, 3)
+        pixels.fill(200)
+        out = host_bytes(len(tail.channels) * window.area * np.dtype(tail.dtype).itemsize)
+        values = out.view(tail.dtype).reshape(-1, *window.shape)
+        seconds = min(runner.run(pixels, values)[1] for _ in range(_TIMED_WINDOWS))
+    except BackendError as error:
+        problem, _, fix = str(error).rpartition("\n")
+        return Check(name, None, problem, fix)
+    return Check(name, extent.area * model.card.geometry.downscale**2 / seconds / 1e6, None, None)

@@ -1,0 +1,79 @@
+"""The user's options, checked, and turned into a window layout and a request for a back end."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from multivstain.errors import MvsError
+from multivstain.geometry import Rect
+from multivstain.runtime.backends import choice
+from multivstain.runtime.backends.graph import Tail
+from multivstain.runtime.backends.interface import Request
+from multivstain.runtime.model_file import ModelFile
+from multivstain.runtime.plan import Layout
+from multivstain.runtime.stitch import lanes_give_uint8
+from multivstain.slides.metadata import FULL_SCALE
+
+_MOST_DEVICES = 16
+
+
+@dataclass(frozen=True)
+class Setup:
+    layout: Layout
+    dtype: np.dtype[Any]
+    backend: str
+    request: Request
+    has_gpu: bool
+
+    @classmethod
+    def choose(
+        cls,
+        model: ModelFile,
+        *,
+        markers: Sequence[str] | str | None = None,
+        dtype: str = "uint8",
+        backend: str = "auto",
+        devices: Sequence[int] | str = (0,),
+        tile: int | None = None,
+        blend: int | None = None,
+    ) -> "Setup":
+        check_choice("dtype", dtype, list(FULL_SCALE))
+        channels, numbers, card = _channels(model.card.marker_names, markers), _devices(devices), model.card
+        gpus = choice.gpus_for(backend, numbers)
+        layout = Layout.choose(card.geometry, tile=tile, blend=blend, fitting=choice.largest_tile(model, gpus))
+        tail = Tail(channels, lanes_give_uint8(layout, np.dtype(dtype)))
+        assert card.reference is not None
+        most_side = max(layout.most_side, card.reference.kept + card.geometry.context)
+        return cls(layout, np.dtype(dtype), backend, Request(model, tail, most_side, numbers), bool(gpus))
+
+    def largest_input(self, extent: Rect) -> tuple[int, int]:
+        """The height and width of the largest window that the network reads for an output of `extent`."""
+        return self.layout.input_of(self.layout.largest_window(extent)).shape
+
+
+def check_choice(option: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise MvsError(f"--{option} is {value!r}.\nChoose from {', '.join(choices)}.")
+
+
+def _channels(known: Sequence[str], markers: Sequence[str] | str | None) -> tuple[int, ...]:
+    """The channels of the named markers, in the order given and in any letter case; all for None."""
+    if markers is None:
+        return tuple(range(len(known)))
+    names = [name.strip() for name in (markers.split(",") if isinstance(markers, str) else markers)]
+    channels = {name.casefold(): channel for channel, name in enumerate(known)}
+    unknown = [name for name in names if name and name.casefold() not in channels]
+    if unknown or not any(names):
+        problem = f"The model has no marker {', '.join(unknown)}" if unknown else "--markers names no marker"
+        raise MvsError(f"{problem}.\nChoose from {', '.join(known)}.")
+    return tuple(dict.fromkeys(channels[name.casefold()] for name in names if name))
+
+
+def _devices(devices: Sequence[int] | str) -> tuple[int, ...]:
+    parts = devices.split(",") if isinstance(devices, str) else [str(number) for number in devices]
+    if not 0 < len(parts) <= _MOST_DEVICES or not all(re.fullmatch(r"\s*[0-9]{1,4}\s*", part) for part in parts):
+        raise MvsError(f"--devices is {devices!r}.\nGive up to {_MOST_DEVICES} GPU numbers, such as 0,1.")
+    return tuple(dict.fromkeys(map(int, parts)))
