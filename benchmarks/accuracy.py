@@ -26,7 +26,9 @@ from multivstain.train.validation import pooled_pearson, translate
 def main(pairs: Path, model: str, checkpoint: Path | None, split: str) -> None:
     loaded = multivstain.load_model(model)
     card = loaded.card
-    ways: dict[str, Callable[[Rgb], NDArray[np.float32]]] = {"predict": partial(loaded.predict, mpp=card.geometry.input_mpp)}
+    ways: dict[str, Callable[[Rgb], NDArray[np.float32]]] = {
+        "predict": partial(loaded.predict, mpp=card.geometry.input_mpp)
+    }
     if checkpoint:
         ways["checkpoint"] = partial(translate, load_checkpoint(checkpoint).translator)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -29,7 +29,7 @@ from multivstain.slides.raster import Rgb, Spread
 Store = Callable[[Rect, NDArray[Any], Spread], None]
 
 # Beyond the feeders that hold a lane, some read and some store.
-_SPARE_ON_CPU, _SPARE_ON_GPU = 2, 6
+_SPARE_ON_CPU, _SPARE_ON_GPU = 1, 6
 _READ_AHEAD_BYTES = 2**30
 # An endless wait would hold back Ctrl-C on Windows.
 _POLL_S = 0.1

@@ -54,5 +54,10 @@ def blank_tile(dtype: np.dtype[Any]) -> bytes:
 
 
 def decode_tile(data: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
-    tile = np.frombuffer(isal_zlib.decompress(data), dtype).reshape(TILE, TILE)
-    return tile.cumsum(axis=1, dtype=dtype) if uses_predictor(dtype) else tile
+    flat = np.frombuffer(isal_zlib.decompress(data), dtype)
+    if not uses_predictor(dtype):
+        return flat.reshape(TILE, TILE)
+    # numpy holds Python's lock over sums as short as a row. So: one long sum, less what each row started from.
+    tile = flat.cumsum(dtype=dtype).reshape(TILE, TILE)
+    tile[1:] -= tile[:-1, -1:].copy()
+    return tile

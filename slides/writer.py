@@ -23,6 +23,9 @@ from multivstain.slides.tiles import (
     uses_predictor,
 )
 
+# The disk is made to keep up, so that little is left to wait for when the file is finished.
+_SYNC_BYTES = 64 * 2**20
+
 
 class PyramidWriter:
     """tifffile writes the skeleton, tiles are appended as they come, and `finish` fills in where they lie.
@@ -105,6 +108,8 @@ class PyramidWriter:
         with self._lock:
             offset = self._file.seek(0, os.SEEK_END)
             self._file.write(data)
+        if offset // _SYNC_BYTES != (offset + len(data)) // _SYNC_BYTES:
+            os.fsync(self._file.fileno())
         return offset
 
     def _write_plane(self, level: int, channel: int, column: int, row: int, plane: NDArray[Any]) -> None:
@@ -113,9 +118,11 @@ class PyramidWriter:
             return
         tiles = encode_tiles(plane)
         grid = Rect.sized(*plane.shape[::-1]).on_grid(TILE).moved(column, row)
-        sizes = np.array([len(tile) for tile in tiles]).reshape(grid.shape)
-        offsets = self._append(b"".join(tiles)) + sizes.cumsum().reshape(grid.shape) - sizes
-        self._places[level][channel][grid.slices][sizes > 0] = np.stack([offsets, sizes], axis=-1)[sizes > 0]
+        places, offset = self._places[level][channel], self._append(b"".join(tiles))
+        for (x, y), tile in zip(grid.points(), tiles, strict=True):
+            if tile:
+                places[y, x] = offset, len(tile)
+                offset += len(tile)
 
     def _write_coarse_row(self, task: tuple[int, int, int]) -> None:
         level, channel, row = task

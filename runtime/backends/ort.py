@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from multivstain.cores import usable_cores
 from multivstain.errors import BackendError
+from multivstain.geometry import ceil_div
 from multivstain.runtime.backends.cpu_stem import pack_stem
 from multivstain.runtime.backends.driver import DriverDevice
 from multivstain.runtime.backends.graph import CHECKSUM, STAIN, prepared
@@ -28,8 +29,9 @@ import onnxruntime
 onnxruntime.disable_telemetry_events()
 
 _CUDA = "CUDAExecutionProvider"
-# Shuffles, slices and joins run on one thread, so more cores need more windows at once.
-_CORES_PER_LANE, _MOST_CPU_LANES = 4, 4
+# Shuffles, slices and joins run on one thread, so cores are better spent on several windows than all on one.
+# Each window in flight takes most of a gigabyte, which keeps the number small.
+_CPU_LANES, _CPU_LANES_ON_MANY_CORES, _MANY_CORES = 2, 4, 8
 
 
 @contextmanager
@@ -68,17 +70,17 @@ def _run(session: Any, device: tuple[str, int], dtype: np.dtype[Any], at: Addres
 
 
 class OrtCpu:
-    """Always float32. The lanes share the cores, and each named device is one more lane."""
+    """Always float32. The lanes share the cores, and there is at least one for each named device."""
 
     name = "cpu"
     gpus = ()
 
     def __init__(self, request: Request) -> None:
         graph, cores = prepared(request.model.graph, request.tail, half=False), usable_cores()
-        count = max(len(request.devices), min(_MOST_CPU_LANES, cores // _CORES_PER_LANE))
+        count = max(len(request.devices), min(cores, _CPU_LANES if cores < _MANY_CORES else _CPU_LANES_ON_MANY_CORES))
         with _explained("Copy or export the model again."):
             pack_stem(graph)
-            self.lanes: Sequence[Lane] = [_CpuLane(cpu_session(graph, max(1, cores // count))) for _ in range(count)]
+            self.lanes: Sequence[Lane] = [_CpuLane(cpu_session(graph, ceil_div(cores, count))) for _ in range(count)]
 
     def host_bytes(self, count: int) -> NDArray[np.uint8]:
         return np.empty(count, np.uint8)

@@ -1,11 +1,13 @@
 """Proving that a lane computes what the model's card says, before it touches a slide."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from multivstain.card import Card
 from multivstain.errors import BackendError
 from multivstain.runtime.backends.graph import Tail
-from multivstain.runtime.backends.interface import Backend
+from multivstain.runtime.backends.interface import Backend, Lane
 from multivstain.slides.raster import Rgb
 
 TOLERANCE = 1 / 255
@@ -32,9 +34,9 @@ def check_lanes(backend: Backend, card: Card, tail: Tail, shape: tuple[int, int]
     rows, columns = ((length - geometry.context) // reference.kept for length in shape)
     window = reference_window(reference.tile, geometry.stride, shape)
     full_scale, rounding = (255, 0.5 / 255) if tail.uint8 else (1, 0)
-    for lane in backend.lanes:
+
+    def check(lane: Lane) -> None:
         out = np.zeros((len(expected), rows * side, columns * side), tail.dtype)
-        lane.prepare(shape)
         checksum = lane.run(window, out)
         repeats = out.reshape(-1, rows, side, columns, side)
         extremes = np.array([repeats.min(axis=1).min(axis=2), repeats.max(axis=1).max(axis=2)], np.float32)
@@ -46,3 +48,9 @@ def check_lanes(backend: Backend, card: Card, tail: Tail, shape: tuple[int, int]
                 "The model file is damaged, or the back end is broken. Copy or export the model again, "
                 "or choose another --backend."
             )
+
+    for lane in backend.lanes:
+        lane.prepare(shape)
+    # Side by side, as they will work.
+    with ThreadPoolExecutor(len(backend.lanes), "mvs-check") as pool:
+        list(pool.map(check, backend.lanes))
