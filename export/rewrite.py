@@ -9,14 +9,20 @@
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from torch import Tensor, nn
 
+from multivstain import __version__
 from multivstain.card import Geometry
-from multivstain.export.builder import INPUT, Builder
+from multivstain.runtime.backends.builder import END, Builder
 from multivstain.train.translator import IMAGE_FED, LEAK, STRIDE, Down, Output, Translator, Up
 
 Array = NDArray[np.float64]
+
+INPUT, OUTPUT = "rgb", "markers"
+
+# The newest that both TensorRT 10 and ONNX Runtime take without question.
+_OPSET, _IR_VERSION = 18, 8
 
 # After doubling, three taps fall on two source pixels: as (a, a, b) for one output, and (a, b, b) for the next.
 _PHASES = np.array([[[1, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]], np.float64)
@@ -27,7 +33,7 @@ def rewritten(network: Translator, geometry: Geometry) -> onnx.ModelProto:
     image = graph.add("Transpose", graph.add("Cast", INPUT, to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
 
     def with_one_pixel_of_margin(value: str, scale: int) -> str:
-        return graph.trim(value, geometry.context_before // scale - 1, geometry.context_after // scale - 1)
+        return _trimmed(graph, value, geometry.context_before // scale - 1, geometry.context_after // scale - 1)
 
     x, skips = image, []
     for index, block in enumerate([*network.encoder, network.centre_down]):
@@ -52,8 +58,32 @@ def rewritten(network: Translator, geometry: Geometry) -> onnx.ModelProto:
     head: Output = network.output
     x = _doubling(graph, x, *_folded(head.conv))
     x = graph.add("DepthToSpace", graph.add("Relu", x) if head.rectified else x, blocksize=2)
-    graph.trim(x, 1, 1)
-    return graph.finish(head.conv.out_channels)
+    _trimmed(graph, x, 1, 1)
+    graph.name_last(OUTPUT)
+    return _model(graph, head.conv.out_channels)
+
+
+def _model(graph: Builder, markers: int) -> onnx.ModelProto:
+    inputs = [helper.make_tensor_value_info(INPUT, TensorProto.UINT8, [1, "height", "width", 3])]
+    outputs = [helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, [1, markers, "out_height", "out_width"])]
+    return helper.make_model(
+        helper.make_graph(graph.nodes, "translator", inputs, outputs, graph.constants),
+        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        producer_name="multi-v-stain",
+        producer_version=__version__,
+    )
+
+
+def _trimmed(graph: Builder, x: str, before: int, after: int) -> str:
+    """Cut pixels from the sides, or for a negative number repeat the edge. The size stays free."""
+    if max(before, after) > 0:
+        end = -after if after > 0 else END
+        x = graph.add("Slice", x, np.array([max(before, 0)] * 2), np.array([end] * 2), np.array([2, 3]))
+    if min(before, after) < 0:
+        first, last = max(-before, 0), max(-after, 0)
+        x = graph.add("Pad", x, np.array([0, 0, first, first, 0, 0, last, last]), mode="edge")
+    return x
 
 
 def _array(tensor: Tensor | None) -> Array:

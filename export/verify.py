@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from multivstain.card import Geometry, Reference
 from multivstain.cores import usable_cores
-from multivstain.export.builder import INPUT
+from multivstain.export.rewrite import INPUT
 from multivstain.geometry import Rect
 from multivstain.runtime.backends.graph import typed
 from multivstain.runtime.backends.ort import cpu_session

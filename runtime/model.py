@@ -70,6 +70,7 @@ class Model:
         source = as_model_input(ArrayRaster(pixels, size), geometry)
         mask = Mask.full(source.extent.on_grid(geometry.downscale))
         setup = Setup.choose(self.file, dtype="float32", backend=backend, devices=devices, tile=tile, blend=blend)
+        setup = setup.fitted_to(mask.extent)
         job = Job(Reader(source), mask, setup.layout, setup.layout.blocks(mask), setup.dtype)
         result = np.empty((len(self.markers), *mask.extent.shape), np.float32)
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from multivstain.runtime.stitch import lanes_give_uint8
 from multivstain.slides.metadata import FULL_SCALE
 
 _MOST_DEVICES = 16
+# An image is cut into at least this many windows, down to a side in output pixels at which context dominates.
+_FEWEST_WINDOWS, _LEAST_STEP = 3, 256
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Setup:
     backend: str
     request: Request
     has_gpu: bool
+    tile_is_free: bool
 
     @classmethod
     def choose(
@@ -47,7 +50,16 @@ class Setup:
         tail = Tail(channels, lanes_give_uint8(layout, np.dtype(dtype)))
         assert card.reference is not None
         most_side = max(layout.most_side, card.reference.kept + card.geometry.context)
-        return cls(layout, np.dtype(dtype), backend, Request(model, tail, most_side, numbers), bool(gpus))
+        request, free = Request(model, tail, most_side, numbers), tile is None and card.geometry.exact
+        return cls(layout, np.dtype(dtype), backend, request, has_gpu=bool(gpus), tile_is_free=free)
+
+    def fitted_to(self, extent: Rect) -> "Setup":
+        """On a CPU a small image gets smaller windows, which keep all lanes busy and are quicker to check."""
+        step, stride = self.layout.step, self.layout.stride
+        if self.tile_is_free and not self.has_gpu:
+            while extent.area < _FEWEST_WINDOWS * step**2 and step > _LEAST_STEP and step % (2 * stride) == 0:
+                step //= 2
+        return replace(self, layout=replace(self.layout, step=step))
 
     def largest_input(self, extent: Rect) -> tuple[int, int]:
         """The height and width of the largest window that the network reads for an output of `extent`."""

@@ -92,6 +92,7 @@ def stain(
     ):
         check_fine_enough(opened.mpp, model.card.geometry.input_mpp, name=str(path))
         source = as_model_input(opened.levels[0], model.card.geometry)
+        setup = setup.fitted_to(source.extent.on_grid(scale))
         output_mpp = source.mpp[0] * scale, source.mpp[1] * scale
         job, runner = _start(opened, source, output_mpp, model, setup, workers, skip_glass=tissue == "auto")
         if not job.blocks:

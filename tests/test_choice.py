@@ -16,6 +16,7 @@ from support import random_checkpoint
 import multivstain
 from multivstain.errors import BackendError, MvsError
 from multivstain.export.exporting import export
+from multivstain.geometry import Rect
 from multivstain.runtime.backends import choice, driver, ort, torch_lanes
 from multivstain.runtime.doctor import diagnose
 from multivstain.runtime.reading import Reader
@@ -114,6 +115,15 @@ def test_windows_shrink_to_fit_the_card(gpu, tmp_path):
     # By hand from the layer table, a window's tensors come to under 30 float16 values a pixel.
     assert 4 * sides[8] ** 2 * 30 * 2 < 8 * 2**30
     assert Setup.choose(model.file, tile=4096).request.most_side == sides[80]
+
+
+def test_small_images_get_smaller_windows_unless_the_user_chose(no_gpu, model, contextless_model):
+    def tile(side, model=model, **options):
+        return 4 * Setup.choose(model.file, **options).fitted_to(Rect.sized(side // 4, side // 4)).layout.step
+
+    assert [tile(side) for side in (300, 2048, 5000, 8192, 100_000)] == [1024, 1024, 2048, 4096, 4096]
+    assert tile(300, tile=4096) == 4096
+    assert tile(300, contextless_model) == tile(100_000, contextless_model)
 
 
 def test_many_slides_start_one_back_end(model, small_slide, tmp_path, monkeypatch):

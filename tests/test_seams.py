@@ -21,7 +21,8 @@ def whole(checkpoint, slide):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"tile": 1}, {"tile": 700}, {"tile": 1280}, {"tile": 9000}, {"tile": 512, "blend": 200}]
+    "options",
+    [{}, {"tile": 4096}, {"tile": 1}, {"tile": 700}, {"tile": 1280}, {"tile": 9000}, {"tile": 512, "blend": 200}],
 )
 def test_any_tile_equals_one_pass(model, slide, whole, tmp_path, options):
     result = multivstain.stain(slide, model, tmp_path / "a.ome.tif", backend="cpu", **options)

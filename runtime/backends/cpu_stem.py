@@ -1,79 +1,117 @@
 """Reshaping a graph's first layers for a CPU, where they cost more in memory traffic than in arithmetic.
 
-ONNX Runtime computes on blocks of 16 channels, so a full-size layer of 8 wastes half its work and is
-reordered twice. Two halving convolutions equal a 5 × 5 one of stride 4, which puts each 2 × 2 square of the
-first layer's pixels side by side as channels, followed by a 2 × 2 one. And interleaved RGB is one plane three
-times as wide, which needs no transposing.
+- They run in a loop over strips of rows, which stay in the processor's cache. The window never exists as floats.
+- ONNX Runtime computes on blocks of 16 channels, so a full-size layer of 8 wastes half its work. Two halving
+  convolutions equal a 5 × 5 one of stride 4, which gives each 2 × 2 square of the first layer's pixels as
+  channels, followed by a 2 × 2 one.
+- Interleaved RGB is one plane three times as wide, which needs no transposing.
 """
 
-import itertools
-from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
-_STEM = ["Cast", "Transpose", "Conv", "LeakyRelu", "Conv"]
+from multivstain.runtime.backends.builder import END, Builder
+
+# The operators down to an eighth of the size, and for each the positions of the nodes whose results it takes.
+_STEM: tuple[tuple[str, list[int]], ...] = (
+    *(("Cast", []), ("Transpose", [0]), ("Conv", [1]), ("LeakyRelu", [2]), ("Conv", [3]), ("LeakyRelu", [4])),
+    *(("Resize", [1]), ("Conv", [5]), ("Conv", [6]), ("Add", [7, 8]), ("LeakyRelu", [9])),
+)
+_HALVING = {"strides": [2, 2], "pads": [1, 1, 1, 1]}
+_SCALE = 8
+_STRIP_ROWS = 128
+_CHANNELS_FIRST, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 
 
-def pack_stem(model: onnx.ModelProto) -> None:
-    """Rewrite `model` in place, to the same values. A graph that starts in another way is left as it is."""
+def reshape_stem(model: onnx.ModelProto, stride: int) -> None:
+    """Rewrite a float32 `model` in place, to the same values on windows that are multiples of `stride`.
+
+    A graph that starts in another way is left as it is.
+    """
     graph = model.graph
-    if not _has_plain_stem(graph):
+    stem, rest = graph.node[: len(_STEM)], graph.node[len(_STEM) :]
+    if stride % _STRIP_ROWS or not _is_known(stem, rest):
         return
-    cast, transpose, first, _, second = graph.node[: len(_STEM)]
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-
-    def change(name: str, function: Any) -> None:
-        constants[name].CopyFrom(numpy_helper.from_array(function(numpy_helper.to_array(constants[name])), name))
-
-    change(first.input[1], _packed_first)
-    change(first.input[2], lambda bias: np.tile(bias, 4))
-    change(second.input[1], _packed_second)
-    for node, strides, pads in ((first, [4, 12], [1, 3, 0, 0]), (second, [1, 1], [1, 1, 0, 0])):
-        del node.attribute[:]
-        node.attribute.extend([helper.make_attribute("strides", strides), helper.make_attribute("pads", pads)])
-
-    graph.initializer.append(numpy_helper.from_array(np.array([1, 0, -1]), "stem/rows"))
-    graph.initializer.append(numpy_helper.from_array(np.array([1]), "stem/axis"))
-    first.input[0] = "stem/plane"
-    nodes = [
-        cast,
-        helper.make_node("Reshape", [cast.output[0], "stem/rows"], ["stem/flat"]),
-        helper.make_node("Unsqueeze", ["stem/flat", "stem/axis"], ["stem/plane"]),
-    ]
-    for node in graph.node[2:]:
-        nodes.append(node)
-        if node.input[0] == transpose.output[0]:
-            # A resized copy of the image is transposed once it is small.
-            change(node.input[2], lambda scales: scales[[0, 2, 3, 1]])
-            result, node.input[0], node.output[0] = node.output[0], cast.output[0], f"stem/{node.output[0]}"
-            nodes.append(helper.make_node("Transpose", node.output, [result], perm=[0, 3, 1, 2]))
-    del graph.node[:]
-    graph.node.extend(nodes)
-
-
-def _has_plain_stem(graph: onnx.GraphProto) -> bool:
-    stem = graph.node[: len(_STEM)]
-    if [node.op_type for node in stem] != _STEM:
-        return False
-    users, shapes = defaultdict(list), {tensor.name: list(tensor.dims) for tensor in graph.initializer}
-    for node in graph.node:
-        for name in node.input:
-            users[name].append(node)
-    chained = all(
-        [user for user in users[node.output[0]] if node is not stem[1] or user.op_type != "Resize"] == [following]
-        for node, following in itertools.pairwise(stem)
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    image, new = graph.input[0].name, Builder("stem/")
+    strips = new.add("Div", new.add("Shape", image, start=1, end=2), np.array([_STRIP_ROWS]))
+    stacked = new.add("Loop", new.add("Squeeze", strips), "", body=_strip_graph(image, stem, constants))
+    # Strips × 1 × rows × columns × channels become one image.
+    joined = new.add(
+        "Reshape", stacked, new.add("Concat", np.array([1, -1]), new.add("Shape", stacked, start=3), axis=0)
     )
-    halving = all(
-        {attribute.name: list(attribute.ints) for attribute in conv.attribute} == {"strides": [2, 2], "pads": [1] * 4}
-        and len(conv.input) == 3
-        and shapes.get(conv.input[1], [])[2:] == [3, 3]
-        for conv in stem[2::2]
+    new.add("Transpose", joined, perm=_CHANNELS_FIRST)
+    new.name_last(stem[-1].output[0])
+    for node in rest:
+        if node.input[0] == stem[1].output[0]:
+            _add_resized(new, image, round(1 / constants[node.input[2]][-1]))
+            new.name_last(node.output[0])
+        else:
+            new.nodes.append(node)
+    used = {name for node in new.nodes for name in node.input}
+    kept = [tensor for tensor in graph.initializer if tensor.name in used]
+    graph.CopyFrom(helper.make_graph(new.nodes, graph.name, graph.input, graph.output, kept + new.constants))
+
+
+def _is_known(stem: Sequence[onnx.NodeProto], rest: Sequence[onnx.NodeProto]) -> bool:
+    positions = {node.output[0]: index for index, node in enumerate(stem)}
+
+    def taken_by(node: onnx.NodeProto) -> list[int]:
+        return [positions[name] for name in node.input if name in positions]
+
+    return (
+        tuple((node.op_type, taken_by(node)) for node in stem) == _STEM
+        and all(_attributes(node) == _HALVING for node in stem if node.op_type == "Conv")
+        and all(taken_by(node) in ([], [1] if node.op_type == "Resize" else [len(stem) - 1]) for node in rest)
     )
-    return chained and halving
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def _strip_graph(image: str, stem: Sequence[onnx.NodeProto], constants: dict[str, NDArray[Any]]) -> onnx.GraphProto:
+    first, second, third, from_image = (
+        [constants[name] for name in node.input[1:]] for node in stem if node.op_type == "Conv"
+    )
+    leak, body = _attributes(stem[3]), Builder("strip/")
+    top = body.add("Mul", "strip/index", np.array([_STRIP_ROWS]))
+    # All but the first strip begin one output row early, so that padding spoils none of their own.
+    start = body.add("Max", body.add("Sub", top, np.array([_SCALE])), np.array([0]))
+    rows = body.add("Slice", image, start, body.add("Add", top, np.array([_STRIP_ROWS])), np.array([1]))
+    rows = body.add("Cast", rows, to=TensorProto.FLOAT)
+    x = body.add("Unsqueeze", body.add("Reshape", rows, np.array([1, 0, -1])), np.array([1]))
+    x = body.add("Conv", x, _packed_first(first[0]), np.tile(first[1], 4), strides=[4, 12], pads=[1, 3, 0, 0])
+    x = body.add("Conv", body.add("LeakyRelu", x, **leak), _packed_second(second[0]), second[1], pads=[1, 1, 0, 0])
+    x = body.add("Conv", body.add("LeakyRelu", x, **leak), *third, **_HALVING)
+    small = body.add("Resize", rows, "", constants[stem[6].input[2]][_CHANNELS_LAST], mode="linear")
+    small = body.add("Conv", body.add("Transpose", small, perm=_CHANNELS_FIRST), *from_image, **_HALVING)
+    x = body.add("LeakyRelu", body.add("Add", x, small), **leak)
+    x = body.add("Transpose", x, perm=_CHANNELS_LAST)
+    x = body.add("Slice", x, np.array([-_STRIP_ROWS // _SCALE]), np.array([END]), np.array([1]))
+    value = helper.make_tensor_value_info
+    return helper.make_graph(
+        body.nodes,
+        "strip",
+        [value("strip/index", TensorProto.INT64, []), value("strip/going", TensorProto.BOOL, [])],
+        [value("strip/going", TensorProto.BOOL, []), value(x, TensorProto.FLOAT, None)],
+        body.constants,
+    )
+
+
+def _add_resized(graph: Builder, image: str, factor: int) -> None:
+    """A bilinear reduction reads only the middle two of every `factor` rows, so only those become floats."""
+    upper, lower = (
+        graph.add("Cast", graph.add("Slice", image, *np.array([[row], [END], [1], [factor]])), to=TensorProto.FLOAT)
+        for row in (factor // 2 - 1, factor // 2)
+    )
+    narrow = graph.add("Resize", graph.add("Mean", upper, lower), "", np.array([1, 1, 1 / factor, 1]), mode="linear")
+    graph.add("Transpose", narrow, perm=_CHANNELS_FIRST)
 
 
 def _packed_first(weight: NDArray[Any]) -> NDArray[Any]:

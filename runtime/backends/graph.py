@@ -1,11 +1,12 @@
 """Preparing a model's graph for any back end: its float type, and one tail."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+
+from multivstain.runtime.backends.builder import Builder
 
 STAIN, CHECKSUM = "tail/stain", "tail/checksum"
 
@@ -50,29 +51,19 @@ def prepared(model: onnx.ModelProto, tail: Tail, *, half: bool) -> onnx.ModelPro
     result = typed(model, half=half)
     graph = result.graph
     output = graph.output.pop()
-    value = output.name
-
-    def then(operator: str, *constants: float | Sequence[int], **attributes: int) -> None:
-        nonlocal value
-        name = f"tail/{len(graph.node)}"
-        names = [f"{name}.{index}" for index in range(len(constants))]
-        for constant, constant_name in zip(constants, names, strict=True):
-            array = np.array(constant, np.int64 if isinstance(constant, Sequence) else np.float32)
-            graph.initializer.append(numpy_helper.from_array(array, constant_name))
-        graph.node.append(helper.make_node(operator, [value, *names], [name], **attributes))  # type: ignore[arg-type]
-        value = name
-
+    value, new = output.name, Builder("tail/")
     if tail.channels != tuple(range(output.type.tensor_type.shape.dim[1].dim_value)):
-        then("Gather", tail.channels, axis=1)
+        value = new.add("Gather", value, np.array(tail.channels), axis=1)
     if half:
-        then("Cast", to=TensorProto.FLOAT)
-    graph.node.append(helper.make_node("ReduceSum", [value], [CHECKSUM], keepdims=0))
-    then("Clip", 0.0, 1.0)
+        value = new.add("Cast", value, to=TensorProto.FLOAT)
+    new.add("ReduceSum", value, keepdims=0)
+    new.name_last(CHECKSUM)
+    value = new.add("Clip", value, np.array(0.0), np.array(1.0))
     if tail.uint8:
-        then("Mul", 255.0)
-        then("Round")
-        then("Cast", to=TensorProto.UINT8)
-    graph.node[-1].output[0] = STAIN
+        new.add("Cast", new.add("Round", new.add("Mul", value, np.array(255.0))), to=TensorProto.UINT8)
+    new.name_last(STAIN)
+    graph.node.extend(new.nodes)
+    graph.initializer.extend(new.constants)
     stain_type = helper.np_dtype_to_tensor_dtype(tail.dtype)
     graph.output.append(helper.make_tensor_value_info(STAIN, stain_type, [1, len(tail.channels), None, None]))
     graph.output.append(helper.make_tensor_value_info(CHECKSUM, TensorProto.FLOAT, []))

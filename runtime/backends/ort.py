@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from multivstain.cores import usable_cores
 from multivstain.errors import BackendError
 from multivstain.geometry import ceil_div
-from multivstain.runtime.backends.cpu_stem import pack_stem
+from multivstain.runtime.backends.cpu_stem import reshape_stem
 from multivstain.runtime.backends.driver import DriverDevice
 from multivstain.runtime.backends.graph import CHECKSUM, STAIN, prepared
 from multivstain.runtime.backends.interface import LANES_PER_GPU, Lane, Request, Window, gpu_name
@@ -30,8 +30,8 @@ onnxruntime.disable_telemetry_events()
 
 _CUDA = "CUDAExecutionProvider"
 # Shuffles, slices and joins run on one thread, so cores are better spent on several windows than all on one.
-# Each window in flight takes most of a gigabyte, which keeps the number small.
-_CPU_LANES, _CPU_LANES_ON_MANY_CORES, _MANY_CORES = 2, 4, 8
+# Each window in flight takes half a gigabyte, which keeps the number small.
+_CPU_LANES, _CPU_LANES_ON_MANY_CORES, _MANY_CORES = 4, 8, 12
 
 
 @contextmanager
@@ -79,7 +79,7 @@ class OrtCpu:
         graph, cores = prepared(request.model.graph, request.tail, half=False), usable_cores()
         count = max(len(request.devices), min(cores, _CPU_LANES if cores < _MANY_CORES else _CPU_LANES_ON_MANY_CORES))
         with _explained("Copy or export the model again."):
-            pack_stem(graph)
+            reshape_stem(graph, request.model.card.geometry.stride)
             self.lanes: Sequence[Lane] = [_CpuLane(cpu_session(graph, ceil_div(cores, count))) for _ in range(count)]
 
     def host_bytes(self, count: int) -> NDArray[np.uint8]:
