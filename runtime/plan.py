@@ -22,8 +22,8 @@ DEFAULT_TILE = 4096
 DEFAULT_BLENDED_TILE = 2048
 DEFAULT_BLEND = 512
 
-# Blended windows that straddle two blocks run twice, so those blocks are larger.
-_BLOCK_SIDE, _BLENDED_BLOCK_SIDE = 4 * TILE, 8 * TILE
+# A block is about one window. But blended windows that straddle two blocks run twice, so those blocks are larger.
+_BLENDED_BLOCK_SIDE = 8 * TILE
 # What a kept pixel costs in the decoder, where a window's pixel costs 1 in decoding and the encoder.
 _DECODER_COST = 1.0
 
@@ -69,7 +69,7 @@ class Layout:
 
     @property
     def block_side(self) -> int:
-        least = _BLENDED_BLOCK_SIDE if self.overlap else _BLOCK_SIDE
+        least = _BLENDED_BLOCK_SIDE if self.overlap else TILE
         return round_up(max(1, least // self.step) * self.step, TILE)
 
     def input_of(self, window: Rect) -> Rect:

@@ -89,7 +89,7 @@ def test_a_lane_that_is_wrong_only_on_large_windows_is_caught(model, section, mo
     fresh = multivstain.load_model(model.path)
     assert fresh.predict(section.rgb[:256, :256], 0.25, backend="cpu").any()
     with pytest.raises(BackendError, match="does not reproduce"):
-        fresh.predict(section.rgb, 0.25, backend="cpu")
+        fresh.predict(section.rgb, 0.25, backend="cpu", tile=4096)
 
 
 def test_the_reshaped_stem_gives_the_same_values(contextless_model, section):
