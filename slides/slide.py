@@ -102,7 +102,8 @@ class Slide:
 
 def _open(path: Path) -> Any:
     if not path.is_file():
-        raise SlideError(f"There is no file {path}.\nGive the path of a slide, such as an .svs or .ndpi file.")
+        problem = f"{path} is a folder" if path.is_dir() else f"There is no file {path}"
+        raise SlideError(f"{problem}.\nGive the path of a slide, such as an .svs or .ndpi file.")
     try:
         if lowlevel.detect_vendor(path) == "generic-tiff":
             _refuse_unless_colour(path)

@@ -72,6 +72,13 @@ def test_onnx_runtime_cannot_fall_back_to_the_cpu_in_silence(gpu, model, slide, 
         multivstain.stain(slide, model.path, tmp_path, backend="cuda")
 
 
+def test_a_library_that_fails_to_load_is_passed_over(gpu, model, small_slide, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setitem(sys.modules, torch_lanes.__name__, None)
+    assert multivstain.stain(small_slide, model.path, tmp_path / "a.tif").backend.startswith("cuda")
+    assert "torch cannot start" in caplog.text
+
+
 def test_without_a_gpu_nothing_heavy_is_imported(small_slide, tmp_path):
     script = "import sys, multivstain; multivstain.stain(sys.argv[1], 'demo', sys.argv[2]); print(*sys.modules)"
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}

@@ -90,7 +90,11 @@ def gpus_for(name: str, devices: Sequence[int]) -> list[driver.Gpu]:
 def start_checked(name: str, request: Request, shape: tuple[int, int], *, named: bool) -> Runner:
     """Start one back end, and have it reproduce the reference at `shape`."""
     gpus_for(name, request.devices)
-    runner = Runner(BACKENDS[name](request, named), request)
+    try:
+        runner = Runner(BACKENDS[name](request, named), request)
+    except (ImportError, OSError, RuntimeError) as error:
+        # A half-installed or mismatched CUDA library fails as it loads, in its own way.
+        raise BackendError(f"Back end {name} cannot start: {error}\nReinstall it, as docs/gpu.md describes.") from error
     runner.prepare(shape)
     return runner
 

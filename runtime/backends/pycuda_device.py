@@ -13,6 +13,9 @@ from multivstain.errors import BackendError
 from multivstain.runtime.backends.engines import INSTALL
 from multivstain.runtime.backends.streams import Device, Stream
 
+# When pycuda drops a context it detaches it, even the primary one that other libraries are still using.
+_RETAINED: list[Any] = []
+
 
 class PycudaDevice(Device):
     def __init__(self, index: int) -> None:
@@ -26,6 +29,7 @@ class PycudaDevice(Device):
         with self._explained():
             self._cuda.init()
             self._context = self._cuda.Device(index).retain_primary_context()
+        _RETAINED.append(self._context)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

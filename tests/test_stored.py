@@ -1,0 +1,23 @@
+"""What an earlier release stored still opens, and gives the same stain. The files in `stored/` never change."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import MARKERS
+
+import multivstain
+from multivstain.export.exporting import export
+
+
+@pytest.mark.parametrize("stored", sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name)
+def test_stored_files_give_the_stored_stain(stored, tmp_path):
+    with multivstain.open(stored / "stain.ome.tif") as stain:
+        expected, provenance = np.asarray(stain.levels[0]).astype(int), stain.provenance
+        assert stain.markers == [marker.name for marker in MARKERS]
+        assert stain.mask.pixel_count == 75 * 50
+    assert multivstain.load_model(stored / "model.onnx").hash == provenance["model_hash"]
+    for model in (stored / "model.onnx", export(stored / "checkpoint.pt", tmp_path / "m.onnx").model):
+        with multivstain.open(multivstain.stain(stored / "slide.tiff", model, tmp_path, overwrite=True)) as again:
+            assert np.abs(np.asarray(again.levels[0]) - expected).max() <= 1
+            assert again.provenance["source_fingerprint"] == provenance["source_fingerprint"]
