@@ -41,5 +41,5 @@ def written_whole(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise MvsError(
-            f"Cannot write {path}: {error.strerror or error}.\nChoose a folder that you can write to, with enough space."
+            f"Cannot write {path}: {error.strerror or error}.\nChoose a writable folder with enough space."
         ) from error
