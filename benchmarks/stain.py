@@ -122,7 +122,9 @@ def report(title: str, runs: dict[str, list[Run]]) -> None:
 
 def verdict(what: str, value: float, target: float, *, at_least: bool = False) -> None:
     met = value >= target if at_least else value <= target
-    click.echo(f"  {'met' if met else 'MISSED':<7}{what}: {value:.2f}, target {'≥' if at_least else '≤'} {target}")
+    click.echo(
+        f"  {'met' if met else 'MISSED':<7}{what}: {value:.2f}, target {'at least' if at_least else 'at most'} {target}"
+    )
 
 
 def check_targets(results: dict[str, dict[str, list[Run]]], size: int) -> None:

@@ -15,7 +15,7 @@ from support import one_pass, openslide_pixels
 import multivstain
 from multivstain.errors import BackendError
 from multivstain.runtime.backends import choice, driver, ort
-from multivstain.runtime.backends.cpu_stem import reshape_stem
+from multivstain.runtime.backends.cpu_graph import reshape_for_cpu
 from multivstain.runtime.backends.torch_lanes import TorchBackend
 from multivstain.runtime.model_file import ModelFile
 from multivstain.runtime.setup import Setup
@@ -92,9 +92,9 @@ def test_a_lane_that_is_wrong_only_on_large_windows_is_caught(model, section, mo
         fresh.predict(section.rgb, 0.25, backend="cpu", tile=4096)
 
 
-def test_the_reshaped_stem_gives_the_same_values(contextless_model, section):
+def test_the_reshaped_graph_gives_the_same_values(contextless_model, section):
     plain, packed = (onnx.load(contextless_model.path) for _ in range(2))
-    reshape_stem(packed, 256)
+    reshape_for_cpu(packed, 256)
     assert "Loop" in [node.op_type for node in packed.graph.node]
     window = {"rgb": section.rgb[None, :512, :768].copy()}
     np.testing.assert_allclose(
@@ -106,7 +106,7 @@ def test_another_stem_is_left_alone(model):
     graph = onnx.load(model.path)
     graph.graph.node[2].attribute.append(onnx.helper.make_attribute("dilations", [2, 2]))
     before = graph.SerializeToString()
-    reshape_stem(graph, 256)
+    reshape_for_cpu(graph, 256)
     assert graph.SerializeToString() == before
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from multivstain.cores import usable_cores
 from multivstain.errors import BackendError
 from multivstain.geometry import ceil_div
-from multivstain.runtime.backends.cpu_stem import reshape_stem
+from multivstain.runtime.backends.cpu_graph import reshape_for_cpu
 from multivstain.runtime.backends.driver import DriverDevice
 from multivstain.runtime.backends.graph import CHECKSUM, STAIN, prepared
 from multivstain.runtime.backends.interface import LANES_PER_GPU, Lane, Request, Window, gpu_name
@@ -79,7 +79,7 @@ class OrtCpu:
         graph, cores = prepared(request.model.graph, request.tail, half=False), usable_cores()
         count = max(len(request.devices), min(cores, _CPU_LANES if cores < _MANY_CORES else _CPU_LANES_ON_MANY_CORES))
         with _explained("Copy or export the model again."):
-            reshape_stem(graph, request.model.card.geometry.stride)
+            reshape_for_cpu(graph, request.model.card.geometry.stride)
             self.lanes: Sequence[Lane] = [_CpuLane(cpu_session(graph, ceil_div(cores, count))) for _ in range(count)]
 
     def host_bytes(self, count: int) -> NDArray[np.uint8]:

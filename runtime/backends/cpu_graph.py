@@ -1,10 +1,11 @@
-"""Reshaping a graph's first layers for a CPU, where they cost more in memory traffic than in arithmetic.
+"""Reshaping a graph for a CPU, where moving values costs about as much as computing them.
 
-- They run in a loop over strips of rows, which stay in the processor's cache. The window never exists as floats.
+- The first layers run in a loop over strips of rows, which stay in the processor's cache.
 - ONNX Runtime computes on blocks of 16 channels, so a full-size layer of 8 wastes half its work. Two halving
   convolutions equal a 5 × 5 one of stride 4, which gives each 2 × 2 square of the first layer's pixels as
   channels, followed by a 2 × 2 one.
 - Interleaved RGB is one plane three times as wide, which needs no transposing.
+- ONNX Runtime's DepthToSpace goes value by value, where its plain transposes are vectorised.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,7 @@ _STRIP_ROWS = 128
 _CHANNELS_FIRST, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 
 
-def reshape_stem(model: onnx.ModelProto, stride: int) -> None:
+def reshape_for_cpu(model: onnx.ModelProto, stride: int) -> None:
     """Rewrite a float32 `model` in place, to the same values on windows that are multiples of `stride`.
 
     A graph that starts in another way is left as it is.
@@ -38,7 +39,7 @@ def reshape_stem(model: onnx.ModelProto, stride: int) -> None:
     if stride % _STRIP_ROWS or not _is_known(stem, rest):
         return
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    image, new = graph.input[0].name, Builder("stem/")
+    image, new = graph.input[0].name, Builder("cpu/")
     strips = new.add("Div", new.add("Shape", image, start=1, end=2), np.array([_STRIP_ROWS]))
     stacked = new.add("Loop", new.add("Squeeze", strips), "", body=_strip_graph(image, stem, constants))
     # Strips × 1 × rows × columns × channels become one image.
@@ -49,7 +50,10 @@ def reshape_stem(model: onnx.ModelProto, stride: int) -> None:
     new.name_last(stem[-1].output[0])
     for node in rest:
         if node.input[0] == stem[1].output[0]:
-            _add_resized(new, image, round(1 / constants[node.input[2]][-1]))
+            _resized(new, image, constants[node.input[2]])
+            new.name_last(node.output[0])
+        elif node.op_type == "DepthToSpace" and _attributes(node) == {"blocksize": 2}:
+            _shuffled(new, node.input[0])
             new.name_last(node.output[0])
         else:
             new.nodes.append(node)
@@ -84,13 +88,12 @@ def _strip_graph(image: str, stem: Sequence[onnx.NodeProto], constants: dict[str
     # All but the first strip begin one output row early, so that padding spoils none of their own.
     start = body.add("Max", body.add("Sub", top, np.array([_SCALE])), np.array([0]))
     rows = body.add("Slice", image, start, body.add("Add", top, np.array([_STRIP_ROWS])), np.array([1]))
-    rows = body.add("Cast", rows, to=TensorProto.FLOAT)
-    x = body.add("Unsqueeze", body.add("Reshape", rows, np.array([1, 0, -1])), np.array([1]))
+    x = body.add("Reshape", body.add("Cast", rows, to=TensorProto.FLOAT), np.array([1, 0, -1]))
+    x = body.add("Unsqueeze", x, np.array([1]))
     x = body.add("Conv", x, _packed_first(first[0]), np.tile(first[1], 4), strides=[4, 12], pads=[1, 3, 0, 0])
     x = body.add("Conv", body.add("LeakyRelu", x, **leak), _packed_second(second[0]), second[1], pads=[1, 1, 0, 0])
     x = body.add("Conv", body.add("LeakyRelu", x, **leak), *third, **_HALVING)
-    small = body.add("Resize", rows, "", constants[stem[6].input[2]][_CHANNELS_LAST], mode="linear")
-    small = body.add("Conv", body.add("Transpose", small, perm=_CHANNELS_FIRST), *from_image, **_HALVING)
+    small = body.add("Conv", _resized(body, rows, constants[stem[6].input[2]]), *from_image, **_HALVING)
     x = body.add("LeakyRelu", body.add("Add", x, small), **leak)
     x = body.add("Transpose", x, perm=_CHANNELS_LAST)
     x = body.add("Slice", x, np.array([-_STRIP_ROWS // _SCALE]), np.array([END]), np.array([1]))
@@ -104,14 +107,26 @@ def _strip_graph(image: str, stem: Sequence[onnx.NodeProto], constants: dict[str
     )
 
 
-def _add_resized(graph: Builder, image: str, factor: int) -> None:
-    """A bilinear reduction reads only the middle two of every `factor` rows, so only those become floats."""
+def _resized(graph: Builder, image: str, scales: NDArray[Any]) -> str:
+    """A bilinear reduction is the mean of the middle 2 × 2 pixels of each square. It comes channels first."""
+    factor = round(1 / scales[-1])
+    middle = (factor // 2 - 1, factor // 2)
     upper, lower = (
         graph.add("Cast", graph.add("Slice", image, *np.array([[row], [END], [1], [factor]])), to=TensorProto.FLOAT)
-        for row in (factor // 2 - 1, factor // 2)
+        for row in middle
     )
-    narrow = graph.add("Resize", graph.add("Mean", upper, lower), "", np.array([1, 1, 1 / factor, 1]), mode="linear")
-    graph.add("Transpose", narrow, perm=_CHANNELS_FIRST)
+    runs = graph.add("Reshape", graph.add("Add", upper, lower), np.array([0, 0, -1, 3 * factor]))
+    weights = np.kron(np.isin(np.arange(factor), middle)[:, None], np.eye(3)) / 4
+    return graph.add("Transpose", graph.add("MatMul", runs, weights), perm=_CHANNELS_FIRST)
+
+
+def _shuffled(graph: Builder, phases: str) -> str:
+    """DepthToSpace by 2: first the two columns of each square are interleaved, then its two rows."""
+    size = graph.add("Shape", phases, start=2)
+    x = graph.add("Reshape", phases, graph.add("Concat", np.array([2, 2, -1]), size, axis=0))
+    x = graph.add("Reshape", graph.add("Transpose", x, perm=[0, 2, 3, 4, 1]), np.array([0, 0, 0, -1]))
+    shape = graph.add("Concat", np.array([1, -1]), graph.add("Mul", size, np.array([2])), axis=0)
+    return graph.add("Reshape", graph.add("Transpose", x, perm=[1, 2, 0, 3]), shape)
 
 
 def _packed_first(weight: NDArray[Any]) -> NDArray[Any]:
