@@ -24,13 +24,17 @@ def composite(channels: NDArray[Any], colours: Sequence[str], full_scale: float)
 
 
 def write_preview(path: Path, slide: Slide, stain: Stained) -> None:
-    """A PNG with the H&E on the left, and on the right the stain with its markers' names."""
+    """A PNG with the H&E on the left, and on the right the stain with its markers and its model's note."""
     sides = [max(level.shape[1:]) for level in stain.levels]
     level = next((index for index, side in enumerate(sides) if side <= _MOST_SIDE), len(sides) - 1)
     right = composite(np.asarray(stain.levels[level]), stain.colours, stain.display_range[1])
     he = resampled(slide.levels[0], (stain.scale[1] * 2**level, stain.scale[0] * 2**level))
     left = cv2.resize(read(he, he.extent), right.shape[1::-1], interpolation=cv2.INTER_AREA)
-    labels = [*zip(stain.markers, stain.colours, strict=True), ("predicted, not measured", "#FFFFFF")]
-    for line, (text, colour) in enumerate(labels, 1):
-        cv2.putText(right, text, (12, 30 * line), cv2.FONT_HERSHEY_SIMPLEX, 0.8, as_rgb(colour), 2, cv2.LINE_AA)
+
+    def label(text: str, colour: str, y: int) -> None:
+        cv2.putText(right, text, (12, y), cv2.FONT_HERSHEY_SIMPLEX, 0.8, as_rgb(colour), 2, cv2.LINE_AA)
+
+    for line, (name, colour) in enumerate(zip(stain.markers, stain.colours, strict=True), 1):
+        label(name, colour, 30 * line)
+    label(f"Predicted, not measured. {stain.provenance['model_note'].split('. ')[0]}", "#FFFFFF", len(right) - 16)
     cv2.imencode(".png", cv2.cvtColor(np.hstack([left, right]), cv2.COLOR_RGB2BGR))[1].tofile(path)
