@@ -65,7 +65,7 @@ class JpegTiles:
     """Any tile that is missing, or gives the decoder the least doubt, is left to OpenSlide to draw or refuse."""
 
     def __init__(self, path: Path, openslide_level: Raster, page: tifffile.TiffPage) -> None:
-        self._path, self._openslide_level = path, openslide_level
+        self._path, self.openslide_level = path, openslide_level
         self.extent, self.mpp = openslide_level.extent, openslide_level.mpp
         self.tile = Rect.sized(page.tilewidth, page.tilelength)
         self.ycbcr = page.photometric == tifffile.PHOTOMETRIC.YCBCR
@@ -91,7 +91,7 @@ class JpegTiles:
                 if _decodes(jpeg, scratch):
                     out[part.within(rect)] = scratch[part.within(tile)]
                 else:
-                    self._openslide_level.read_into(part, out[part.within(rect)], in_turn)
+                    self.openslide_level.read_into(part, out[part.within(rect)], in_turn)
 
         spread(read_band, self._bands(rect))
 
