@@ -1,20 +1,28 @@
 """Opening a stain that `mvs-run` wrote, without reading its pixels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 from xml.etree.ElementTree import ParseError
 
 import dask.array
 import msgspec
+import numpy as np
 import tifffile
-import zarr
+from dask.array.core import normalize_chunks
+from isal.igzip_lib import IsalError
+from numpy.typing import NDArray
 
 from multivstain.errors import SlideError
 from multivstain.files import PathLike
-from multivstain.geometry import Rect
+from multivstain.geometry import Rect, ceil_div
 from multivstain.slides.mask import Mask
 from multivstain.slides.metadata import FULL_SCALE, Metadata, from_ome_xml
+from multivstain.slides.tiles import TILE, decode_tile
+
+_CHUNK = 4 * TILE
 
 
 @dataclass(frozen=True)
@@ -89,12 +97,39 @@ def open_stained(path: PathLike) -> Stained:
         first = tiff.pages.first
         extent = Rect.sized(first.imagewidth, first.imagelength)
         metadata = from_ome_xml(tiff.ome_metadata or "<none/>", extent, tiff.series[0].dtype)
-        levels = []
-        for level in range(len(tiff.series[0].levels)):
-            array = dask.array.from_zarr(zarr.open_array(tiff.series[0].aszarr(level=level), mode="r"))
-            levels.append(array if array.ndim == 3 else array.reshape(len(metadata.markers), *array.shape[-2:]))
+        tiff.filehandle.set_lock(True)
+        pages = [[page.aspage() for page in (top, *(top.aspage().pages or ()))] for top in tiff.pages]
+        if len(pages) != len(metadata.markers):
+            raise ValueError("some of its markers are missing")
+        levels = [_lazy(channels, metadata.dtype) for channels in zip(*pages, strict=True)]
     except (OSError, ValueError, KeyError, IndexError, ParseError) as error:
         if tiff is not None:
             tiff.close()
         raise SlideError(f"Cannot open {path}: {error}.\nGive an OME-TIFF that mvs-run wrote.") from error
     return Stained(levels, metadata, tiff)
+
+
+def _lazy(channels: Sequence[tifffile.TiffPage], dtype: np.dtype[Any]) -> dask.array.Array:
+    def read(block_info: dict[Any, Any]) -> NDArray[Any]:
+        (channel, _), (top, bottom), (left, right) = block_info[None]["array-location"]
+        return _read(channels[channel], Rect(left, top, right, bottom))[None]
+
+    chunks = normalize_chunks((1, _CHUNK, _CHUNK), (len(channels), *channels[0].shape))
+    meta = np.empty((0, 0, 0), dtype)
+    lazy: dask.array.Array = dask.array.map_blocks(read, chunks=chunks, dtype=dtype, meta=meta, name=uuid4().hex)
+    return lazy
+
+
+def _read(page: tifffile.TiffPage, rect: Rect) -> NDArray[Any]:
+    out, file = np.empty(rect.shape, page.dtype), page.parent.filehandle
+    columns = ceil_div(page.imagewidth, TILE)
+    for column, row in rect.on_grid(TILE).points():
+        index, tile = row * columns + column, Rect.cell(column, row, TILE, TILE)
+        with file.lock:
+            file.seek(page.dataoffsets[index])
+            data = file.read(page.databytecounts[index])
+        try:
+            out[(tile & rect).within(rect)] = decode_tile(data, out.dtype)[(tile & rect).within(tile)]
+        except (IsalError, ValueError) as error:
+            raise SlideError(f"{file.path} is damaged.\nCopy it again, or stain the slide again.") from error
+    return out

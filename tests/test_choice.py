@@ -83,7 +83,7 @@ def test_without_a_gpu_nothing_heavy_is_imported(small_slide, tmp_path):
     script = "import sys, multivstain; multivstain.stain(sys.argv[1], 'demo', sys.argv[2]); print(*sys.modules)"
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
     loaded = subprocess.check_output([sys.executable, "-c", script, small_slide, tmp_path], env=environment, text=True)
-    assert not {"torch", "tensorrt", "pycuda", "dask", "zarr"} & set(loaded.split())
+    assert not {"torch", "tensorrt", "pycuda", "dask"} & set(loaded.split())
 
 
 def test_cpu_lanes_share_a_slide_and_give_the_same_pixels(model, slide, tmp_path, monkeypatch):

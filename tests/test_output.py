@@ -14,7 +14,7 @@ import tifffile
 import xmlschema
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import MARKERS, write_tiff
+from support import MARKERS, damage_tile, write_tiff
 
 import multivstain
 from multivstain.errors import SlideError
@@ -105,6 +105,7 @@ def test_each_level_is_the_mean_of_the_one_below(tmp_path_factory, width, height
     with multivstain.open(path) as stain:
         levels = [np.asarray(level) for level in stain.levels]
     np.testing.assert_array_equal(levels[0], pixels)
+    np.testing.assert_array_equal(tifffile.imread(path).reshape(pixels.shape), pixels)
     for below, level in itertools.pairwise(levels):
         rows, columns = below.shape[1] // 2, below.shape[2] // 2
         means = below[:, : 2 * rows, : 2 * columns].reshape(2, rows, 2, columns, 2).mean(axis=(2, 4))
@@ -182,6 +183,12 @@ def test_nothing_that_could_name_a_patient_is_copied(model, section, tmp_path):
         compression="jpeg",
     )
     assert b"Surname" not in multivstain.stain(slide, model, slide.parent).output.read_bytes()
+
+
+def test_a_damaged_stain_is_an_error_not_black(model, slide, tmp_path):
+    path = damage_tile(multivstain.stain(slide, model, tmp_path).output, 1, "zeroed end")
+    with multivstain.open(path) as stain, pytest.raises(SlideError, match="damaged"):
+        np.asarray(stain.levels[0])
 
 
 def test_open_refuses_other_files(slide, tmp_path):
