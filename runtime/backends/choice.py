@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from importlib.util import find_spec
 
 import onnx
@@ -129,6 +130,7 @@ def largest_tile(model: ModelFile, gpus: Sequence[driver.Gpu]) -> int:
     return min(DEFAULT_TILE, max(side // _TILE_STEP * _TILE_STEP, _TILE_STEP // 2))
 
 
+@lru_cache(maxsize=1)
 def _bytes_per_pixel(model: ModelFile) -> float:
     """All of a window's tensors together, as if no memory were reused."""
     half = model.card.float16_safe
