@@ -130,6 +130,6 @@ def _read(page: tifffile.TiffPage, rect: Rect) -> NDArray[Any]:
             data = file.read(page.databytecounts[index])
         try:
             out[(tile & rect).within(rect)] = decode_tile(data, out.dtype)[(tile & rect).within(tile)]
-        except (IsalError, ValueError) as error:
+        except (IsalError, ValueError) as error:  # type: ignore[misc]  # isal's stub declares an instance.
             raise SlideError(f"{file.path} is damaged.\nCopy it again, or stain the slide again.") from error
     return out
