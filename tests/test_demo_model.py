@@ -42,7 +42,7 @@ def test_dapi_is_on_nuclei_panck_on_glands_and_little_on_glass(demo):
     nuclei, glands, tissue = (mask[2::4, 2::4] for mask in (section.nuclei, section.epithelium, section.tissue))
     assert dapi[nuclei].mean() > 3 * dapi[tissue & ~nuclei].mean()
     assert panck[glands].mean() > 2 * panck[tissue & ~glands].mean()
-    # The training tiles were each stretched, so panCK has a background even on empty ones.
+    # panCK has a background on glass, which docs/training.md lists among the limits.
     assert (stain[:, ~tissue].mean(axis=1) < [0.02, 0.02, 0.02, 0.08]).all()
 
 

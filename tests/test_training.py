@@ -12,7 +12,7 @@ from support import write_protein
 from multivstain.errors import MvsError
 from multivstain.slides.synthetic import generate_section
 from multivstain.train import loop
-from multivstain.train.augment import random_crop, restained, with_glass
+from multivstain.train.augment import random_crop, restained
 from multivstain.train.checkpoint import load_checkpoint
 from multivstain.train.examples import fit_markers, store_examples
 from multivstain.train.pairs import Pair, read_pairs
@@ -174,14 +174,6 @@ def test_all_eight_flips_and_turns_occur():
     random, he = np.random.default_rng(0), np.zeros((256, 256, 3), np.uint8)
     crops = (random_crop(he, protein, 256, random)[1] for _ in range(100))
     assert len({tuple(np.argsort(crop[20:44:23, 20:44:23].ravel())) for crop in crops}) == 8
-
-
-@given(seed=st.integers(0, 10**6))
-def test_added_glass_holds_no_protein(seed):
-    he, protein = with_glass(
-        np.zeros((64, 64, 3), np.uint8), np.ones((16, 16, 2), np.float32), np.random.default_rng(seed)
-    )
-    np.testing.assert_array_equal(he.reshape(16, 4, 16, 4, 3).mean(axis=(1, 3, 4)) < 120, protein[..., 0] == 1)
 
 
 def test_restaining_is_linear_in_absorbance_and_differs_between_images():

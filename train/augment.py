@@ -1,4 +1,4 @@
-"""Random training batches: crops that are scaled, flipped, turned, blurred, cut by glass and restained."""
+"""Random training batches: crops that are scaled, flipped, turned, blurred and restained."""
 
 import math
 from collections.abc import Sequence
@@ -20,8 +20,6 @@ MOST_SCALE = 1.2
 # Many slides are scanned at 20x and enlarged, so a share of the crops loses detail in the same way.
 _BLURRED_SHARE = 0.4
 _BLUR_FACTORS = (1.3, 3.0)
-# Regions are chosen for their tissue, so bare glass, which holds no protein, has to be added.
-_GLASS_SHARE = 0.15
 # Labs and scanners differ in the strength of the dyes, their hues, and the colour of bare glass.
 _DYE_STRENGTH = (0.5, 1.3)
 _HUE_MIXING = 0.1
@@ -76,16 +74,6 @@ def random_crop(
         rgb = cv2.resize(cv2.resize(rgb, (coarse, coarse), interpolation=cv2.INTER_AREA), (side, side))
     planes = [cut(protein[..., marker], 1) for marker in range(protein.shape[2])]
     return np.asarray(rgb, np.uint8), np.clip(np.stack(planes, axis=-1), 0, 1, dtype=np.float32)
-
-
-def with_glass(he: Rgb, protein: NDArray[np.float32], random: np.random.Generator) -> tuple[Rgb, NDArray[np.float32]]:
-    """Beyond a random line, which may lie before the whole crop, the H&E is glass and the markers are zero."""
-    angle, across = random.uniform(0, 2 * math.pi), np.linspace(-1, 1, len(protein))
-    kept = np.add.outer(across * math.sin(angle), across * math.cos(angle)) < random.uniform(-2, 0.6)
-    weight = cv2.resize(kept.astype(np.float32), he.shape[:2])
-    grain = random.standard_normal((*kept.shape, 1), np.float32) * random.uniform(0, 1.5)
-    glass = cv2.resize((grain + random.uniform(232, 250, 3)).clip(0, 255).astype(np.uint8), he.shape[:2])
-    return np.asarray(cv2.blendLinear(he, glass, weight, 1 - weight), np.uint8), protein * kept[..., None]
 
 
 def restained(he: Tensor, random: np.random.Generator) -> Tensor:
