@@ -17,7 +17,7 @@ from multivstain.geometry import round_up
 from multivstain.runtime.backends import engines
 from multivstain.runtime.backends.graph import typed
 from multivstain.runtime.backends.reference import TOLERANCE
-from multivstain.runtime.model_file import ModelFile, attach_card, model_hash
+from multivstain.runtime.model_file import ModelFile, attach_card
 from multivstain.runtime.setup import Setup
 from multivstain.train.checkpoint import load_checkpoint
 
@@ -77,12 +77,13 @@ def export(
         card = replace(loaded.card, geometry=geometry, float16_safe=safe, reference=make_reference(model, geometry))
         attach_card(model, card)
         partial.write_bytes(model.SerializeToString())
+    file = ModelFile(path, model, card)
     if tensorrt:
-        engines.build(Setup.choose(ModelFile(path, model, card)).request, 0, engines.beside(path))
+        engines.build(Setup.choose(file).request, 0, engines.beside(path))
     return Exported(
         model=path,
         engine=engines.beside(path) if tensorrt else None,
-        model_hash=model_hash(model),
+        model_hash=file.hash,
         markers=card.marker_names,
         context=(geometry.context_before, geometry.context_after),
         exact=geometry.exact,

@@ -23,7 +23,11 @@ class ModelFile:
 
     @cached_property
     def hash(self) -> str:
-        return model_hash(self.graph)
+        """SHA-256 of the graph and the card as stored. Validation figures may be added later, and are left out."""
+        card = {key: value for key, value in json.loads(_card_text(self.graph)).items() if key != "validation"}
+        digest = hashlib.sha256(self.graph.graph.SerializeToString(deterministic=True))
+        digest.update(json.dumps(card, sort_keys=True).encode())
+        return digest.hexdigest()
 
 
 def attach_card(graph: onnx.ModelProto, card: Card) -> None:
@@ -46,14 +50,6 @@ def read_model_file(path: Path) -> ModelFile:
     if not _has_whole_reference(card):
         raise ModelError(f"{path} has a damaged model card: its reference does not fit.\nExport it again.")
     return ModelFile(path, graph, card)
-
-
-def model_hash(graph: onnx.ModelProto) -> str:
-    """SHA-256 of the graph and the card as stored. Validation figures may be added later, and are left out."""
-    card = {key: value for key, value in json.loads(_card_text(graph)).items() if key != "validation"}
-    digest = hashlib.sha256(graph.graph.SerializeToString(deterministic=True))
-    digest.update(json.dumps(card, sort_keys=True).encode())
-    return digest.hexdigest()
 
 
 def _card_text(graph: onnx.ModelProto) -> str:

@@ -20,7 +20,7 @@ from multivstain.files import PathLike
 from multivstain.geometry import Rect, ceil_div
 from multivstain.slides.mask import Mask
 from multivstain.slides.metadata import FULL_SCALE, Metadata, from_ome_xml
-from multivstain.slides.tiles import TILE, decode_tile
+from multivstain.slides.tiles import TILE, decode_tile, level_pages
 
 _CHUNK = 4 * TILE
 
@@ -98,7 +98,7 @@ def open_stained(path: PathLike) -> Stained:
         extent = Rect.sized(first.imagewidth, first.imagelength)
         metadata = from_ome_xml(tiff.ome_metadata or "<none/>", extent, tiff.series[0].dtype)
         tiff.filehandle.set_lock(True)
-        pages = [[page.aspage() for page in (top, *(top.aspage().pages or ()))] for top in tiff.pages]
+        pages = level_pages(tiff)
         if len(pages) != len(metadata.markers):
             raise ValueError("some of its markers are missing")
         levels = [_lazy(channels, metadata.dtype) for channels in zip(*pages, strict=True)]

@@ -4,6 +4,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+import tifffile
 from isal import isal_zlib
 from numpy.typing import NDArray
 
@@ -19,6 +20,11 @@ def level_extents(extent: Rect) -> list[Rect]:
         extent = Rect.sized(extent.width // 2, extent.height // 2)
         extents.append(extent)
     return extents
+
+
+def level_pages(tiff: tifffile.TiffFile) -> list[list[tifffile.TiffPage]]:
+    """For each channel its pages, finest first."""
+    return [[page.aspage() for page in (top, *(top.aspage().pages or ()))] for top in tiff.pages]
 
 
 def halved(plane: NDArray[Any]) -> NDArray[Any]:

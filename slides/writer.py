@@ -20,6 +20,7 @@ from multivstain.slides.tiles import (
     encode_tiles,
     halved,
     level_extents,
+    level_pages,
     uses_predictor,
 )
 
@@ -78,11 +79,11 @@ class PyramidWriter:
             spread(self._write_coarse_row, itertools.product([level], range(self._channels), rows))
         self._file.close()
         with tifffile.TiffFile(self._path, mode="r+", is_ome=False) as tiff:
-            for channel, first in enumerate(tiff.pages):
-                for places, page in zip(self._places, [first, *(first.aspage().pages or ())], strict=True):
+            for channel, pages in enumerate(level_pages(tiff)):
+                for places, page in zip(self._places, pages, strict=True):
                     for column, name in enumerate(("TileOffsets", "TileByteCounts")):
                         values = places[channel, ..., column].tobytes()
-                        page.aspage().tags[name].overwrite(values, dtype=tifffile.DATATYPE.LONG8)
+                        page.tags[name].overwrite(values, dtype=tifffile.DATATYPE.LONG8)
 
     def _write_skeleton(self, metadata: Metadata) -> None:
         with tifffile.TiffWriter(self._path, bigtiff=True, byteorder="<", ome=False, shaped=False) as tiff:

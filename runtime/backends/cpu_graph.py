@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from multivstain.runtime.backends.builder import END, Builder
+from multivstain.runtime.backends.graph import attributes_of
 
 # The operators down to an eighth of the size, and for each the positions of the nodes whose results it takes.
 _STEM: tuple[tuple[str, list[int]], ...] = (
@@ -52,7 +53,7 @@ def reshape_for_cpu(model: onnx.ModelProto, stride: int) -> None:
         if node.input[0] == stem[1].output[0]:
             _resized(new, image, constants[node.input[2]])
             new.name_last(node.output[0])
-        elif node.op_type == "DepthToSpace" and _attributes(node) == {"blocksize": 2}:
+        elif node.op_type == "DepthToSpace" and attributes_of(node) == {"blocksize": 2}:
             _shuffled(new, node.input[0])
             new.name_last(node.output[0])
         else:
@@ -70,20 +71,16 @@ def _is_known(stem: Sequence[onnx.NodeProto], rest: Sequence[onnx.NodeProto]) ->
 
     return (
         tuple((node.op_type, taken_by(node)) for node in stem) == _STEM
-        and all(_attributes(node) == _HALVING for node in stem if node.op_type == "Conv")
+        and all(attributes_of(node) == _HALVING for node in stem if node.op_type == "Conv")
         and all(taken_by(node) in ([], [1] if node.op_type == "Resize" else [len(stem) - 1]) for node in rest)
     )
-
-
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def _strip_graph(image: str, stem: Sequence[onnx.NodeProto], constants: dict[str, NDArray[Any]]) -> onnx.GraphProto:
     first, second, third, from_image = (
         [constants[name] for name in node.input[1:]] for node in stem if node.op_type == "Conv"
     )
-    leak, body = _attributes(stem[3]), Builder("strip/")
+    leak, body = attributes_of(stem[3]), Builder("strip/")
     top = body.add("Mul", "strip/index", np.array([_STRIP_ROWS]))
     # All but the first strip begin one output row early, so that padding spoils none of their own.
     start = body.add("Max", body.add("Sub", top, np.array([_SCALE])), np.array([0]))

@@ -12,6 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from multivstain.errors import BackendError
+from multivstain.runtime.backends.interface import GPU_OUT_OF_MEMORY
 from multivstain.runtime.backends.streams import Device, Stream
 
 _OUT_OF_MEMORY = 2
@@ -86,7 +87,7 @@ def library() -> Any:
 def _call(name: str, *arguments: Any) -> None:
     if status := getattr(library(), name)(*arguments):
         if status == _OUT_OF_MEMORY:
-            raise BackendError("The GPU ran out of memory.\nPass a smaller --tile, such as 2048.")
+            raise BackendError(GPU_OUT_OF_MEMORY)
         text = c_char_p()
         library().cuGetErrorName(status, byref(text))
         raise BackendError(f"{name} failed: {(text.value or b'?').decode()}.\nCheck the GPU with nvidia-smi.")

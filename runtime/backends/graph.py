@@ -1,6 +1,7 @@
 """Preparing a model's graph for any back end: its float type, and one tail."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -23,6 +24,10 @@ class Tail:
     @property
     def dtype(self) -> np.dtype[np.generic]:
         return np.dtype(np.uint8 if self.uint8 else np.float32)
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def typed(model: onnx.ModelProto, *, half: bool) -> onnx.ModelProto:

@@ -65,6 +65,8 @@ class Backend(Protocol):
 # While one lane of a GPU decodes and one copies in, a third computes and a fourth copies out.
 LANES_PER_GPU = 4
 
+GPU_OUT_OF_MEMORY = "The GPU ran out of memory.\nPass a smaller --tile, such as 2048."
+
 
 def gpu_name(backend: str, request: Request) -> str:
     precision = "float16" if request.model.card.float16_safe else "float32"

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from multivstain.errors import BackendError
 from multivstain.runtime.backends.engines import INSTALL
+from multivstain.runtime.backends.interface import GPU_OUT_OF_MEMORY
 from multivstain.runtime.backends.streams import Device, Stream
 
 # When pycuda drops a context it detaches it, even the primary one that other libraries are still using.
@@ -36,7 +37,7 @@ class PycudaDevice(Device):
         try:
             yield
         except self._cuda.MemoryError as error:
-            raise BackendError("The GPU ran out of memory.\nPass a smaller --tile, such as 2048.") from error
+            raise BackendError(GPU_OUT_OF_MEMORY) from error
         except self._cuda.Error as error:
             raise BackendError(f"pycuda failed: {error}.\nCheck the GPU with nvidia-smi.") from error
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import onnx
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 from torch import Tensor
 from torch.nn import functional
 
 from multivstain.errors import BackendError
+from multivstain.runtime.backends.graph import attributes_of
 
 _TYPES = {
     TensorProto.FLOAT: torch.float32,
@@ -93,7 +94,7 @@ class TorchGraph:
             (
                 OPERATORS[node.op_type],
                 list(node.input),
-                {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute},
+                attributes_of(node),
                 node.output[0],
                 {name for name in node.input if last_use[name] == index} - {*self._outputs},
             )

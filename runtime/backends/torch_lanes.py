@@ -12,7 +12,7 @@ from torch import Tensor
 
 from multivstain.errors import BackendError
 from multivstain.runtime.backends.graph import prepared
-from multivstain.runtime.backends.interface import LANES_PER_GPU, Lane, Request, Window, gpu_name
+from multivstain.runtime.backends.interface import GPU_OUT_OF_MEMORY, LANES_PER_GPU, Lane, Request, Window, gpu_name
 from multivstain.runtime.backends.torch_graph import TorchGraph
 
 
@@ -21,7 +21,7 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise BackendError("The GPU ran out of memory.\nPass a smaller --tile, such as 2048.") from error
+        raise BackendError(GPU_OUT_OF_MEMORY) from error
     except (RuntimeError, TypeError) as error:
         raise BackendError(f"torch failed: {error}\nUpdate the NVIDIA driver, or use --backend cpu.") from error
 
