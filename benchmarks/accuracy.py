@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import multivstain
+from multivstain.analysis.pixels import PixelSums
+from multivstain.pairs import read_pairs
 from multivstain.slides.raster import Rgb
 from multivstain.train.checkpoint import load_checkpoint
 from multivstain.train.examples import store_examples
-from multivstain.train.pairs import read_pairs
-from multivstain.train.validation import pooled_pearson, translate
+from multivstain.train.validation import translate
 
 
 @click.command(help=__doc__)
@@ -34,7 +35,8 @@ def main(pairs: Path, model: str, checkpoint: Path | None, split: str) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         examples = store_examples(read_pairs(pairs)[split], card.markers, card.geometry, Path(folder, split))
         for name, way in ways.items():
-            scores = pooled_pearson((way(each.he).clip(0, 1), each.protein.transpose(2, 0, 1)) for each in examples)
+            sums = (PixelSums.of(way(each.he).clip(0, 1), each.protein.transpose(2, 0, 1)) for each in examples)
+            scores = sum(sums, PixelSums.none()).pearson
             markers = ", ".join(f"{marker} {r:.3f}" for marker, r in zip(loaded.markers, scores, strict=True))
             click.echo(f"{name}: {markers}, mean {statistics.fmean(scores):.3f}")
 

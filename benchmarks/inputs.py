@@ -85,21 +85,21 @@ def generate_model(width: int, markers: int, folder: Path) -> Path:
     from multivstain.card import Card, Marker, Training
     from multivstain.export.exporting import export
     from multivstain.train.checkpoint import Checkpoint, save_checkpoint
-    from multivstain.train.loop import GEOMETRY
-    from multivstain.train.translator import Translator
+    from multivstain.train.networks import Shape
 
     torch.manual_seed(0)
-    network = Translator(markers, width=width)
+    shape = Shape(width=width, head="linear")
+    network = shape.member(markers)
     with torch.no_grad():
         for _ in range(40):
             network(torch.tensor(_tissue()[None, :1024, :1024]).permute(0, 3, 1, 2) / 255)
         network.output.conv.weight.mul_(1.5)
     card = Card(
         markers=tuple(Marker(f"M{index}", "#FFFFFF", 1.0, "intensity") for index in range(markers)),
-        geometry=GEOMETRY,
+        geometry=shape.geometry,
         note="Random weights, for timing only.",
-        training=Training({"width": width, "head": network.head}, 0, 0, ()),
+        training=Training({"width": width, "head": shape.head}, 0, 0, ()),
         validation={},
     )
-    save_checkpoint(Checkpoint(card, network), folder / "random.pt")
+    save_checkpoint(Checkpoint(card, shape, network), folder / "random.pt")
     return export(folder / "random.pt", folder / "random.onnx").model

@@ -20,6 +20,8 @@ class Outcome(NamedTuple):
     failed: bool = False
 
 
+_IN_TRAIN_EXTRA = ("filelock", "huggingface_hub", "readimc", "safetensors", "skimage", "tensorboard", "timm", "torch")
+
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what is already there.")
 
 
@@ -49,10 +51,10 @@ def command(function: Callable[..., Outcome]) -> click.Command:
         except MemoryError as error:
             raise click.ClickException("Out of memory.\nClose other programs, or work in smaller pieces.") from error
         except ModuleNotFoundError as error:
-            if error.name != "torch":
+            if error.name not in _IN_TRAIN_EXTRA:
                 raise
             raise click.ClickException(
-                'This command needs PyTorch.\nIn the project\'s folder, run: pip install ".[train]"'
+                f'This command needs {error.name}.\nIn the project\'s folder, run: pip install ".[train]"'
             ) from error
         click.echo(msgspec.json.encode(outcome.result, enc_hook=str) if as_json else outcome.text)
         if outcome.failed:

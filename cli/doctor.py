@@ -7,8 +7,16 @@ from multivstain.cli.common import Outcome, command
 
 @command
 @click.option("--model", default="demo", metavar="FILE|demo", help="The model to check and time.")
-def main(model: str) -> Outcome:
+@click.option("--fetch", is_flag=True, help="Only store the pretrained weights that training needs, for offline use.")
+@click.option("--encoder", multiple=True, metavar="NAME", help="With --fetch, this timm model instead of the default.")
+def main(model: str, fetch: bool, encoder: tuple[str, ...]) -> Outcome:
     """Show versions and devices, check and time each back end, and say how to install what is missing."""
+    if fetch or encoder:
+        from multivstain.pretrained import fetch_weights
+
+        stored = fetch_weights(encoder)
+        return Outcome(stored, "\n".join(f"{name} is stored in {path}" for name, path in stored.items()))
+
     from multivstain.runtime.doctor import diagnose
 
     found = diagnose(model)

@@ -12,6 +12,9 @@ from multivstain.cli.common import Outcome, command, one_of, overwrite_option
 @click.argument("checkpoint", type=Path)
 @click.option("-o", "--out", type=Path, required=True, help="The .onnx file to write.")
 @click.option(
+    "--card", type=Path, metavar="FILE.toml", help="Describes CHECKPOINT, if that is another program's ONNX model."
+)
+@click.option(
     "--precision",
     type=one_of("fp32", "fp16"),
     default="fp32",
@@ -21,20 +24,19 @@ from multivstain.cli.common import Outcome, command, one_of, overwrite_option
     "--context",
     type=int,
     metavar="PX",
-    help="Pixels read around each window. Below 512, seams are blended instead of exact.  [default: exact]",
+    help="Pixels read around each window. With too few for exact seams, they are blended.  [default: exact]",
 )
 @click.option("--tensorrt", is_flag=True, help="Also build an engine for this machine's GPU, beside the ONNX file.")
 @overwrite_option
 def main(checkpoint: Path, out: Path, **options: Any) -> Outcome:
-    """Turn a CHECKPOINT from mvs-train into one ONNX file for mvs-run, and check it."""
+    """Turn a CHECKPOINT from mvs-train or HistoPlexer into one ONNX file for mvs-run, and check it."""
     from multivstain.export.exporting import export
 
     result = export(checkpoint, out, **options)
-    return Outcome(
-        result,
-        (
-            f"Wrote {result.model}{f' and {result.engine}' if result.engine else ''}. "
-            f"It differs from the checkpoint by at most {result.float32_error:.3f} of 255 "
+    text = f"Wrote {result.model}{f' and {result.engine}' if result.engine else ''}."
+    if result.float32_error is not None:
+        text += (
+            f" It differs from the checkpoint by at most {result.float32_error:.3f} of 255 "
             f"in float32, and {result.float16_error:.2f} in float16."
-        ),
-    )
+        )
+    return Outcome(result, text)

@@ -7,15 +7,27 @@ from msgspec import Meta, Struct
 
 from multivstain.errors import ModelError
 
-FORMAT = 1
+FORMAT = 2
 
 Positive = Annotated[float, Meta(gt=0)]
 Pixels = Annotated[int, Meta(ge=0)]
 
 
-class Marker(Struct, frozen=True):
-    """One output channel. A network value v in 0 to 1 stands for v × `full_scale` in `unit`.
+class Arcsinh(Struct, frozen=True):
+    """The training split's statistics. Counts were cut at `clip`; the other four are of arcsinh(counts / cofactor)."""
 
+    cofactor: Positive
+    clip: float
+    mean: float
+    std: float
+    least: float
+    most: float
+
+
+class Marker(Struct, frozen=True):
+    """One output channel. A network value of 1 stands for `full_scale` in `unit`.
+
+    Values from 0 to 1 are proportional to that unit, unless they run from `arcsinh.least` to `arcsinh.most`.
     The unit is "intensity" where the training images came already scaled, and so held no counts.
     """
 
@@ -23,6 +35,18 @@ class Marker(Struct, frozen=True):
     colour: Annotated[str, Meta(pattern="^#[0-9A-F]{6}$")]
     full_scale: Positive
     unit: Literal["counts", "intensity"]
+    arcsinh: Arcsinh | None = None
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it had no signal in the training split."""
+        return self.arcsinh is not None and not self.arcsinh.std
+
+    def formula(self, full: int) -> str:
+        """How a pixel maps back to the training data's unit, where the pixel value `full` is a network value of 1."""
+        if (a := self.arcsinh) is None:
+            return f"{self.unit} = pixel * {self.full_scale:.9g} / {full}"
+        return f"{self.unit} = {a.cofactor:.9g} * sinh({a.least:.9g} + pixel * {a.most - a.least:.9g} / {full})"
 
 
 class Geometry(Struct, frozen=True):
@@ -30,6 +54,7 @@ class Geometry(Struct, frozen=True):
 
     A window starts on the `stride` grid, and loses `context_before` at its top and left and `context_after`
     at its bottom and right. With `exact` context, what remains equals one pass over the whole image.
+    A network with a `fixed_side` takes square windows of that size alone.
     """
 
     input_mpp: Positive
@@ -39,6 +64,7 @@ class Geometry(Struct, frozen=True):
     context_before: Pixels
     context_after: Pixels
     exact: bool
+    fixed_side: Annotated[int, Meta(gt=0)] | None = None
 
     def __post_init__(self) -> None:
         if self.downscale < 1 or self.stride % self.downscale:
@@ -52,6 +78,11 @@ class Geometry(Struct, frozen=True):
     @property
     def context(self) -> int:
         return self.context_before + self.context_after
+
+    @property
+    def least_side(self) -> int:
+        """Of a window, without its context."""
+        return self.fixed_side or self.stride
 
     def takes(self, mpp: float) -> bool:
         """Whether pixels of this size go into the network without resampling."""
@@ -68,7 +99,7 @@ class Training(Struct, frozen=True):
 
 
 class Reference(Struct, frozen=True):
-    """A generated uint8 RGB tile, one stride wide, and the network's answer to a window filled with it.
+    """A generated uint8 RGB square, and the network's answer to a window filled with it.
 
     `output` is little-endian float32, markers × side × side, for a window that keeps `kept` input pixels.
     """
@@ -111,6 +142,7 @@ def parse_card(text: str, *, source: str) -> Card:
                 f"{source} comes from a newer release (card format {version}; this one reads {FORMAT}).\n"
                 "Upgrade multi-v-stain."
             )
-        return msgspec.json.decode(text, type=Card)
+        # Format 2 only added fields, and their defaults say what format 1 meant.
+        return msgspec.structs.replace(msgspec.json.decode(text, type=Card), format=FORMAT)
     except msgspec.DecodeError as error:
         raise ModelError(f"{source} has a damaged model card: {error}.\nCopy or export it again.") from error

@@ -1,7 +1,9 @@
-"""Writing a file so that, under its final name, it is always whole."""
+"""Writing files so that, under their final names, they are always whole."""
 
+import hashlib
 import os
 import secrets
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +11,11 @@ from pathlib import Path
 from multivstain.errors import MvsError
 
 PathLike = str | os.PathLike[str]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def check_replaceable(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
@@ -43,3 +50,30 @@ def written_whole(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -
         raise MvsError(
             f"Cannot write {path}: {error.strerror or error}.\nChoose a writable folder with enough space."
         ) from error
+
+
+@contextmanager
+def staged(folder: Path, patterns: Iterable[str], *, overwrite: bool, inputs: Iterable[Path]) -> Iterator[Path]:
+    """Yield a scratch folder. If the block succeeds, its files that match `patterns` replace those in `folder`.
+
+    The first pattern's files go first and arrive last, so they never describe a mixture of old and new.
+    """
+    patterns, protected = list(patterns), {path.resolve() for path in inputs}
+
+    def matching(root: Path) -> list[Path]:
+        return [path for pattern in patterns for path in sorted(root.glob(pattern))]
+
+    for path in matching(folder):
+        check_replaceable(path, overwrite=overwrite, inputs=[path] if path.resolve() in protected else [])
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder, ignore_cleanup_errors=True) as scratch:
+            yield Path(scratch)
+            for path in matching(folder):
+                path.unlink()
+            for path in reversed(matching(Path(scratch))):
+                target = folder / path.relative_to(scratch)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                path.replace(target)
+    except OSError as error:
+        raise MvsError(f"Cannot write to {folder}: {error}.\nChoose a writable folder with enough space.") from error

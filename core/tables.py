@@ -1,12 +1,18 @@
-"""Reading CSV tables as people and spreadsheets save them."""
+"""Reading CSV tables as people and spreadsheets save them, and writing tables that spreadsheets open safely."""
 
 import csv
 import io
-from collections.abc import Collection
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from multivstain.errors import MvsError
+
+# A spreadsheet would run such a cell as a formula, unless an apostrophe stands before it.
+_FORMULA = re.compile(r"'*[=+@\t\r-]")
+_NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -27,42 +33,78 @@ class Row:
         """A decimal point or comma is read alike; an empty cell is None."""
         text = self.text(column)
         try:
-            return float(text.replace(",", ".")) if text else None
+            if not text or math.isfinite(value := float(text.replace(",", "."))):
+                return value if text else None
         except ValueError:
-            raise self.error(f"{column} is {text!r}.\nWrite a plain number, such as 0.25.") from None
+            pass
+        raise self.error(f"{column} is {text!r}.\nWrite a plain number, such as 0.25.")
+
+    def path(self, column: str) -> Path:
+        """Named relative to the table."""
+        return self.table.parent / self.text(column).replace("\\", "/")
 
     def file(self, column: str) -> Path:
-        """An existing file, named relative to the table."""
-        path = self.table.parent / self.text(column).replace("\\", "/")
-        if not path.is_file():
+        if not (path := self.path(column)).is_file():
             raise self.error(f"there is no file {path}.\nPaths in column {column} are relative to the table.")
         return path
 
 
-def read_table(path: Path, *, required: Collection[str]) -> list[Row]:
-    """The rows below the first line that names the `required` columns. Each has a value in all of those."""
+def read_table(
+    path: Path, *, required: Collection[str], present: Collection[str] = (), aliases: Mapping[str, Sequence[str]] = {}
+) -> list[Row]:
+    """The rows below the first line that names the `required` and `present` columns.
+
+    Each row has a value in all `required` ones. A column that is absent may go by one of its `aliases`.
+    """
+    columns = [*required, *present]
     try:
         text = path.read_text(encoding="utf-8-sig")
         for separator in ",;\t|":
             reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
             lines = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
             for _, cells in lines:
-                if set(required) <= set(header := _as_header(cells)):
-                    body = [(line, row) for line, row in lines if any(row) and _as_header(row) != header]
+                if set(columns) <= set(header := _as_header(cells, aliases)):
+                    body = [(line, row) for line, row in lines if any(row) and _as_header(row, aliases) != header]
                     return [_row(path, line, header, row, required) for line, row in body]
     except OSError as error:
         raise MvsError(f"Cannot read {path}: {error.strerror}.\nCheck the path.") from error
     except (UnicodeDecodeError, csv.Error) as error:
         raise MvsError(f"{path} is not UTF-8 text.\nSave it as 'CSV UTF-8'.") from error
-    raise MvsError(f"{path} has no line that names the columns {', '.join(required)}.\nAdd that header.")
+    raise MvsError(f"{path} has no line that names the columns {', '.join(columns)}.\nAdd that header.")
 
 
-def _as_header(cells: list[str]) -> list[str]:
-    return ["_".join(cell.casefold().replace("-", " ").split()) for cell in cells]
+def write_table(path: Path, rows: Iterable[Mapping[str, object]], columns: Sequence[str] = ()) -> None:
+    """`columns` come first, then any others that the rows have. None and NaN are left empty."""
+    rows = list(rows)
+    header = list(dict.fromkeys([*columns, *(name for row in rows for name in row)]))
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(map(_as_cell, header))
+        writer.writerows([_as_cell(row.get(name)) for name in header] for row in rows)
+
+
+def plain_name(name: str) -> str:
+    return "_".join(name.casefold().replace("-", " ").split())
+
+
+def _as_cell(value: object) -> str:
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.6g}"
+    text = "" if value is None else str(value)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def _as_header(cells: list[str], aliases: Mapping[str, Sequence[str]]) -> list[str]:
+    header = list(map(plain_name, cells))
+    for name, others in aliases.items():
+        if found := next((other for other in (name, *others) if other in header), None):
+            header[header.index(found)] = name
+    return header
 
 
 def _row(path: Path, line: int, header: list[str], cells: list[str], required: Collection[str]) -> Row:
-    row = Row(path, line, dict(zip(header, cells, strict=False)))
+    texts = [cell.removeprefix("'") if _FORMULA.match(cell) else cell for cell in cells]
+    row = Row(path, line, {name: text for name, text in zip(header, texts + [""] * len(header), strict=False) if name})
     if doubled := [name for name in header if name and header.count(name) > 1]:
         raise MvsError(f"{path} has two columns named {doubled[0]}.\nRemove or rename one.")
     if any(cells[len(header) :]):

@@ -1,4 +1,4 @@
-"""From a checkpoint to a checked model file."""
+"""From a checkpoint, or another program's model, to a checked model file."""
 
 import logging
 import math
@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 from msgspec.structs import replace
 
-from multivstain.card import Geometry
+from multivstain.card import Card, Geometry
 from multivstain.errors import ModelError, MvsError
 from multivstain.export.rewrite import rewritten
 from multivstain.export.verify import Errors, make_reference, measure_errors
+from multivstain.export.wrapping import wrapped
 from multivstain.files import PathLike, check_replaceable, written_whole
 from multivstain.geometry import round_up
 from multivstain.runtime.backends import engines
@@ -29,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Exported:
-    """The errors are the largest differences from the checkpoint, in levels of 255."""
+    """The errors are the largest differences from the checkpoint, in levels of 255. A wrapped model has none."""
 
     model: Path
     engine: Path | None
@@ -37,8 +39,8 @@ class Exported:
     markers: list[str]
     context: tuple[int, int]
     exact: bool
-    float32_error: float
-    float16_error: float
+    float32_error: float | None
+    float16_error: float | None
     float16_safe: bool
 
 
@@ -46,6 +48,7 @@ def export(
     checkpoint: PathLike,
     out: PathLike,
     *,
+    card: PathLike | None = None,
     precision: str = "fp32",
     context: int | None = None,
     tensorrt: bool = False,
@@ -53,6 +56,7 @@ def export(
 ) -> Exported:
     """Write the checkpoint as one ONNX file with its card, or fail if that would not give the same stain.
 
+    The checkpoint may be HistoPlexer's, or with `card`, a TOML file that describes it, any image-to-image ONNX model.
     `precision` sets only how the weights are stored. `context` caps the pixels read around each window.
     `tensorrt` also builds an engine, for this machine's first GPU and the default options of `stain`.
     """
@@ -64,33 +68,47 @@ def export(
         if path == engines.beside(path):
             raise MvsError(f"-o names the ONNX file, and the engine goes beside it.\nGive {path.with_suffix('.onnx')}.")
         check_replaceable(engines.beside(path), overwrite=overwrite, inputs=[source])
-    loaded = load_checkpoint(source)
-    geometry = _with_context(loaded.card.geometry, context)
-    # Overflow and NaN are not warned of one by one: the comparison below finds them all.
-    with written_whole(path, overwrite=overwrite, inputs=[source]) as partial, np.errstate(all="ignore"):
-        model = typed(rewritten(loaded.translator, geometry), half=precision == "fp16")
-        errors = measure_errors(model, loaded.translator, loaded.card.geometry)
-        _check(errors, geometry, source, precision)
-        safe = errors.float16 <= TOLERANCE
-        if not safe:
-            log.warning("float16 is off by %.2f of 255, so GPUs will run this model in float32.", 255 * errors.float16)
-        card = replace(loaded.card, geometry=geometry, float16_safe=safe, reference=make_reference(model, geometry))
-        attach_card(model, card)
+    inputs, foreign = [source, *([Path(card)] if card else [])], card is not None or source.suffix.lower() == ".onnx"
+    if foreign and (precision != "fp32" or context is not None):
+        raise MvsError(
+            "A wrapped model keeps its own types, and is always blended.\nLeave out --precision and --context."
+        )
+    # Overflow and NaN are not warned of one by one: the comparisons find them all.
+    with written_whole(path, overwrite=overwrite, inputs=inputs) as partial, np.errstate(all="ignore"):
+        if foreign:
+            (model, known), errors = wrapped(source, Path(card) if card else None), None
+        else:
+            model, known, errors = _from_checkpoint(source, precision, context)
+        geometry = known.geometry
+        known = replace(known, reference=make_reference(model, geometry))
+        attach_card(model, known)
         partial.write_bytes(model.SerializeToString())
-    file = ModelFile(path, model, card)
+    file = ModelFile(path, model, known)
     if tensorrt:
         engines.build(Setup.choose(file).request, 0, engines.beside(path))
     return Exported(
         model=path,
         engine=engines.beside(path) if tensorrt else None,
         model_hash=file.hash,
-        markers=card.marker_names,
+        markers=known.marker_names,
         context=(geometry.context_before, geometry.context_after),
         exact=geometry.exact,
-        float32_error=255 * errors.float32,
-        float16_error=255 * errors.float16,
-        float16_safe=safe,
+        float32_error=255 * errors.float32 if errors else None,
+        float16_error=255 * errors.float16 if errors else None,
+        float16_safe=known.float16_safe,
     )
+
+
+def _from_checkpoint(source: Path, precision: str, context: int | None) -> tuple[onnx.ModelProto, Card, Errors]:
+    loaded = load_checkpoint(source)
+    geometry = _with_context(loaded.card.geometry, context)
+    model = typed(rewritten(loaded.translator, geometry), half=precision == "fp16")
+    errors = measure_errors(model, loaded.translator, loaded.card.geometry)
+    _check(errors, geometry, source, precision)
+    safe = errors.float16 <= TOLERANCE
+    if not safe:
+        log.warning("float16 is off by %.2f of 255, so GPUs will run this model in float32.", 255 * errors.float16)
+    return model, replace(loaded.card, geometry=geometry, float16_safe=safe), errors
 
 
 def _with_context(geometry: Geometry, context: int | None) -> Geometry:

@@ -1,4 +1,4 @@
-"""The translator as an ONNX graph that gives the same values for much less work.
+"""A network as an ONNX graph that gives the same values for much less work.
 
 - Batch norm, and the division by 255, are folded into the convolutions.
 - Doubling followed by a 3 × 3 convolution becomes a 2 × 2 convolution and a pixel shuffle: 4/9 of the work.
@@ -15,7 +15,10 @@ from torch import Tensor, nn
 from multivstain import __version__
 from multivstain.card import Geometry
 from multivstain.runtime.backends.builder import END, Builder
-from multivstain.train.translator import IMAGE_FED, LEAK, STRIDE, Down, Output, Translator, Up
+from multivstain.runtime.backends.graph import PRODUCER
+from multivstain.train.networks import Network, members_of
+from multivstain.train.residual import GREY, Ascent, Descent, Normed, Residual
+from multivstain.train.translator import DOWNSCALE, IMAGE_FED, LEAK, Down, Output, Translator, Up
 
 Array = NDArray[np.float64]
 
@@ -24,17 +27,26 @@ INPUT, OUTPUT = "rgb", "markers"
 # The newest that both TensorRT 10 and ONNX Runtime take without question.
 _OPSET, _IR_VERSION = 18, 8
 
+_NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+
 # After doubling, three taps fall on two source pixels: as (a, a, b) for one output, and (a, b, b) for the next.
 _PHASES = np.array([[[1, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]], np.float64)
 
 
-def rewritten(network: Translator, geometry: Geometry) -> onnx.ModelProto:
-    graph = Builder()
+def rewritten(network: Network, geometry: Geometry) -> onnx.ModelProto:
+    graph, members = Builder(), members_of(network)
     image = graph.add("Transpose", graph.add("Cast", INPUT, to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
+    outputs = [
+        _residual(graph, image, each, geometry) if isinstance(each, Residual) else _paper(graph, image, each, geometry)
+        for each in members
+    ]
+    if len(outputs) > 1:
+        graph.add("Concat", *outputs, axis=1)
+    graph.name_last(OUTPUT)
+    return _model(graph, sum(member.output.conv.out_channels for member in members))
 
-    def with_one_pixel_of_margin(value: str, scale: int) -> str:
-        return _trimmed(graph, value, geometry.context_before // scale - 1, geometry.context_after // scale - 1)
 
+def _paper(graph: Builder, image: str, network: Translator, geometry: Geometry) -> str:
     x, skips = image, []
     for index, block in enumerate([*network.encoder, network.centre_down]):
         assert isinstance(block, Down)
@@ -47,20 +59,48 @@ def rewritten(network: Translator, geometry: Geometry) -> onnx.ModelProto:
         x = graph.add("LeakyRelu", x, alpha=LEAK)
         skips.append((x, 2 ** (index + 1)))
 
-    x = with_one_pixel_of_margin(skips.pop()[0], STRIDE)
+    x = _with_margin(graph, *skips.pop(), 1, geometry)
     for block in [network.centre_up, *network.decoder]:
         assert isinstance(block, Up)
         # The activation comes before the shuffle, where runtimes fuse it into the convolution.
         x = graph.add("LeakyRelu", _doubling(graph, x, *_folded(block.conv, block.norm)), alpha=LEAK)
         x = graph.add("DepthToSpace", x, blocksize=2)
-        x = graph.add("Concat", with_one_pixel_of_margin(*skips.pop()), x, axis=1)
+        x = graph.add("Concat", _with_margin(graph, *skips.pop(), 1, geometry), x, axis=1)
 
     head: Output = network.output
     x = _doubling(graph, x, *_folded(head.conv))
     x = graph.add("DepthToSpace", graph.add("Relu", x) if head.rectified else x, blocksize=2)
-    _trimmed(graph, x, 1, 1)
-    graph.name_last(OUTPUT)
-    return _model(graph, head.conv.out_channels)
+    return _trimmed(graph, x, 1, 1)
+
+
+def _residual(graph: Builder, image: str, network: Residual, geometry: Geometry) -> str:
+    def normed(x: str, layer: Normed, *, pad: int = 0) -> str:
+        return graph.add("Conv", x, *_folded(layer.conv, layer.norm), strides=layer.conv.stride, pads=[pad] * 4)
+
+    # The 2 × 2 mean before the stem becomes a kernel twice as wide.
+    weight, bias = _folded(network.stem.conv, network.stem.norm)
+    spread = np.kron(weight, np.ones((2, 2))) / (4 * 255)
+    x = graph.add("Conv", image, spread, bias - GREY * weight.sum((1, 2, 3)), strides=[4, 4], pads=[2] * 4)
+    skips = [(graph.add("Relu", x), DOWNSCALE)]
+    for descent in network.encoder:
+        assert isinstance(descent, Descent)
+        x = graph.add("Relu", normed(skips[-1][0], descent.halving, pad=1))
+        y = normed(graph.add("Relu", normed(x, descent.first, pad=1)), descent.second, pad=1)
+        skips.append((graph.add("Relu", graph.add("Add", y, x)), 2 * skips[-1][1]))
+
+    x = _with_margin(graph, *skips.pop(), 1, geometry)
+    for ascent in network.decoder:
+        assert isinstance(ascent, Ascent)
+        x = graph.add("Resize", normed(x, ascent.narrowing), "", np.array([1.0, 1, 2, 2]), **_NEAREST)
+        x = graph.add("Add", x, _with_margin(graph, *skips.pop(), 2, geometry))
+        x = graph.add("Relu", normed(x, ascent.mixing))
+    x = graph.add("Conv", x, *_folded(network.output.conv), strides=[1, 1], pads=[0] * 4)
+    return _trimmed(graph, graph.add("Relu", x) if network.output.rectified else x, 1, 1)
+
+
+def _with_margin(graph: Builder, x: str, scale: int, margin: int, geometry: Geometry) -> str:
+    """Of a level whose pixels are `scale` input pixels wide, keep `margin` pixels of the context."""
+    return _trimmed(graph, x, geometry.context_before // scale - margin, geometry.context_after // scale - margin)
 
 
 def _model(graph: Builder, markers: int) -> onnx.ModelProto:
@@ -70,7 +110,7 @@ def _model(graph: Builder, markers: int) -> onnx.ModelProto:
         helper.make_graph(graph.nodes, "translator", inputs, outputs, graph.constants),
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", _OPSET)],
-        producer_name="multi-v-stain",
+        producer_name=PRODUCER,
         producer_version=__version__,
     )
 
@@ -92,7 +132,7 @@ def _array(tensor: Tensor | None) -> Array:
 
 
 def _folded(conv: nn.Conv2d, norm: nn.BatchNorm2d | None = None) -> tuple[Array, Array]:
-    weight, bias = _array(conv.weight), _array(conv.bias)
+    weight, bias = _array(conv.weight), np.zeros(conv.out_channels) if conv.bias is None else _array(conv.bias)
     if norm is None:
         return weight, bias
     gain = _array(norm.weight) / np.sqrt(_array(norm.running_var) + norm.eps)

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from multivstain.card import Geometry, Reference
 from multivstain.cores import usable_cores
-from multivstain.export.rewrite import INPUT
 from multivstain.geometry import Rect
 from multivstain.runtime.backends.graph import typed
 from multivstain.runtime.backends.ort import cpu_session
@@ -17,7 +16,7 @@ from multivstain.runtime.backends.reference import reference_window
 from multivstain.runtime.backends.torch_graph import TorchGraph
 from multivstain.slides.raster import Rgb
 from multivstain.slides.synthetic import generate_section
-from multivstain.train.translator import Translator
+from multivstain.train.networks import Network
 from multivstain.train.validation import translate
 
 
@@ -33,10 +32,13 @@ class Errors:
 
 def run_float32(model: onnx.ModelProto, windows: list[Rgb]) -> list[NDArray[np.float32]]:
     session = cpu_session(typed(model, half=False), usable_cores())
-    return [session.run(None, {INPUT: np.ascontiguousarray(window)[None]})[0][0] for window in windows]
+    return [
+        session.run(None, {session.get_inputs()[0].name: np.ascontiguousarray(window)[None]})[0][0]
+        for window in windows
+    ]
 
 
-def measure_errors(model: onnx.ModelProto, network: Translator, geometry: Geometry) -> Errors:
+def measure_errors(model: onnx.ModelProto, network: Network, geometry: Geometry) -> Errors:
     """Compare on generated tissue and glass, inside a margin that the checkpoint's own padding cannot reach.
 
     `geometry` is the checkpoint's, so the graph is given at least that much context, whatever it cuts off.
@@ -66,10 +68,8 @@ def measure_errors(model: onnx.ModelProto, network: Translator, geometry: Geomet
 
 def make_reference(model: onnx.ModelProto, geometry: Geometry) -> Reference:
     """A tile with stroma, cells, epithelium and lumen in it, and the graph's answer."""
-    stride = geometry.stride
-    tile = (
-        generate_section(2 * stride, 2 * stride, seed=2).rgb[stride // 4 :, stride // 4 :][:stride, :stride].tobytes()
-    )
-    kept = stride if geometry.exact else 2 * stride
-    (output,) = run_float32(model, [reference_window(tile, stride, (kept + geometry.context,) * 2)])
+    side = geometry.least_side
+    tile = generate_section(2 * side, 2 * side, seed=2).rgb[side // 4 :, side // 4 :][:side, :side].tobytes()
+    kept = side if geometry.exact or geometry.fixed_side else 2 * side
+    (output,) = run_float32(model, [reference_window(tile, side, (kept + geometry.context,) * 2)])
     return Reference(tile, kept, output.astype("<f4").tobytes())

@@ -34,6 +34,10 @@ def attach_card(graph: onnx.ModelProto, card: Card) -> None:
     onnx.helper.set_model_props(graph, {_CARD_KEY: card.to_json()})
 
 
+def has_card(graph: onnx.ModelProto) -> bool:
+    return bool(_card_text(graph))
+
+
 def read_model_file(path: Path) -> ModelFile:
     fix = "Give an .onnx file that mvs-export wrote, or 'demo'."
     try:
@@ -45,7 +49,9 @@ def read_model_file(path: Path) -> ModelFile:
             raise ModelError(f"{path} is a checkpoint.\nExport it first: mvs-export {path} -o model.onnx") from error
         raise ModelError(f"{path} is damaged, or is not an ONNX file.\n{fix}") from error
     if not (text := _card_text(graph)):
-        raise ModelError(f"{path} has no model card, so its markers and pixel size are unknown.\n{fix}")
+        raise ModelError(
+            f"{path} has no model card, so its markers and pixel size are unknown.\nGive it one with mvs-export --card."
+        )
     card = parse_card(text, source=str(path))
     if not _has_whole_reference(card):
         raise ModelError(f"{path} has a damaged model card: its reference does not fit.\nExport it again.")
@@ -60,6 +66,6 @@ def _has_whole_reference(card: Card) -> bool:
     reference, geometry = card.reference, card.geometry
     return (
         reference is not None
-        and len(reference.tile) == 3 * geometry.stride**2
+        and len(reference.tile) == 3 * geometry.least_side**2
         and len(reference.output) == 4 * len(card.markers) * (reference.kept // geometry.downscale) ** 2
     )

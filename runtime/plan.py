@@ -52,6 +52,8 @@ class Layout:
 
         `fitting` is the side of the largest window that memory allows, and limits only the default.
         """
+        if geometry.fixed_side:
+            return cls._of_fixed_side(geometry, geometry.fixed_side, tile, blend)
         if blend is None:
             blend = 0 if geometry.exact else DEFAULT_BLEND
         if tile is None:
@@ -62,6 +64,15 @@ class Layout:
             raise MvsError(f"--blend is {blend}.\nGive 0 to {DEFAULT_TILE} pixels, or leave it out.")
         step, overlap = (round_up(side, geometry.stride) // geometry.downscale for side in (tile, blend))
         return cls(geometry, step, overlap)
+
+    @classmethod
+    def _of_fixed_side(cls, geometry: Geometry, side: int, tile: int | None, blend: int | None) -> "Layout":
+        if tile not in (None, side):
+            raise MvsError(f"This model takes windows of {side} pixels alone.\nLeave out --tile.")
+        if blend is not None and not 0 <= blend <= side // 2:
+            raise MvsError(f"--blend is {blend}.\nGive 0 to {side // 2} pixels, half of this model's window.")
+        overlap = (side // 4 if blend is None else blend) // geometry.downscale
+        return cls(geometry, side // geometry.downscale - overlap, overlap)
 
     @cached_property
     def stride(self) -> int:
@@ -96,7 +107,9 @@ class Layout:
         return rect.on_grid(self.stride).scaled(self.stride)
 
     def _reach(self, extent: Rect) -> Rect:
-        return self._snapped(extent).grown(self.overlap, self.overlap)
+        """Windows are cut to this, which a fixed window never leaves."""
+        beyond = self.step if self.geometry.fixed_side else 0
+        return self._snapped(extent).grown(self.overlap, self.overlap + beyond)
 
     def _fixed_windows(self, rect: Rect, mask: Mask) -> Iterator[Rect]:
         """Where a window's edge shows in its values, it must lie the same whichever block asks."""

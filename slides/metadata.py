@@ -14,7 +14,7 @@ from multivstain.geometry import Rect
 from multivstain.slides.mask import Mask
 from multivstain.slides.raster import Mpp
 
-FORMAT = 1
+FORMAT = 2
 STATEMENT = (
     "Virtual stain: every value is predicted from an H&E image by a model, and none is measured. "
     "For research use only, not for diagnosis."
@@ -45,6 +45,8 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
     source_mpp: Mpp
     stained_mm2: float
     markers: tuple[Marker, ...]
+    # As in the model's card. Format 1 did not record it.
+    validation: dict[str, dict[str, float]] = {}
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,7 @@ class Metadata:
     @property
     def formulas(self) -> dict[str, str]:
         """For each marker, how a pixel value maps back to the training data's unit."""
-        full = FULL_SCALE[self.dtype.name]
-        return {m.name: f"{m.unit} = pixel * {m.full_scale:.9g} / {full}" for m in self.markers}
+        return {marker.name: marker.formula(FULL_SCALE[self.dtype.name]) for marker in self.markers}
 
 
 def to_ome_xml(metadata: Metadata) -> bytes:
@@ -116,6 +117,7 @@ def from_ome_xml(xml: str, extent: Rect, dtype: np.dtype[Any]) -> Metadata:
     values: dict[str, Any] = {
         field.name: texts[field.name] if field.type is str else msgspec.json.decode(texts[field.name], type=field.type)
         for field in msgspec.structs.fields(Provenance)
+        if field.name in texts or field.name != "validation"
     }
     mpp = float(pixels.attrib["PhysicalSizeX"]), float(pixels.attrib["PhysicalSizeY"])
     return Metadata(Provenance(**values), dtype, mpp, Mask.from_text(extent, entries(_MASK_NAMESPACE)["cells"]))

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multivstain.slides.colours import as_rgb
+from multivstain.slides.images import write_png
 from multivstain.slides.raster import Rgb, read
 from multivstain.slides.resample import resampled
 from multivstain.slides.slide import Slide
@@ -37,4 +38,4 @@ def write_preview(path: Path, slide: Slide, stain: Stained) -> None:
     for line, (name, colour) in enumerate(zip(stain.markers, stain.colours, strict=True), 1):
         label(name, colour, 30 * line)
     label(f"Predicted, not measured. {stain.provenance['model_note'].split('. ')[0]}", "#FFFFFF", len(right) - 16)
-    cv2.imencode(".png", cv2.cvtColor(np.hstack([left, right]), cv2.COLOR_RGB2BGR))[1].tofile(path)
+    write_png(path, np.hstack([left, right]))

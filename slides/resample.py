@@ -1,6 +1,7 @@
 """Changing an image's pixel size. A pixel's value never depends on the rectangle it is read in."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,6 +24,11 @@ def as_model_input(raster: Raster, geometry: Geometry) -> Raster:
     if all(map(geometry.takes, raster.mpp)):
         return raster
     return resampled(raster, (geometry.input_mpp, geometry.input_mpp))
+
+
+def from_pyramid(levels: Sequence[Raster], mpp: Mpp) -> Raster:
+    """Resampled from the coarsest level that is fine enough."""
+    return resampled(([level for level in levels if level.mpp[0] <= 1.1 * mpp[0]] or levels[:1])[-1], mpp)
 
 
 def resampled(raster: Raster, mpp: Mpp) -> Raster:

@@ -34,14 +34,14 @@ _read_region.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 2 + [ctypes.c
 
 
 class Slide:
-    """Use it as a context manager. `mpp` replaces the pixel size that the file states."""
+    """Use it as a context manager. `mpp` replaces the pixel size that the file states, and comes from `option`."""
 
-    def __init__(self, path: Path, *, mpp: float | None = None) -> None:
+    def __init__(self, path: Path, *, mpp: float | None = None, option: str = "--mpp") -> None:
         self.path = path
         self._handle = _open(path)
         try:
             self.bounds = self._bounds()
-            self.mpp = checked_mpp(self._claimed_mpp(), mpp, name=str(path))
+            self.mpp = checked_mpp(self._claimed_mpp(), mpp, name=str(path), option=option)
             self.levels = self._levels()
         except BaseException:
             lowlevel.close(self._handle)

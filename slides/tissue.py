@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from multivstain.geometry import Rect
 from multivstain.slides.mask import CELL, Mask
 from multivstain.slides.raster import Mpp, Raster, Spread, in_turn, read_mirrored_into
-from multivstain.slides.resample import resampled
+from multivstain.slides.resample import from_pyramid
 
 Flags = NDArray[np.bool_]
 
@@ -38,8 +38,7 @@ _FILLED_HOLE_UM2 = 250_000  # lumens and colourless pools
 def find_tissue(levels: Sequence[Raster], extent: Rect, mpp: Mpp, spread: Spread = in_turn) -> Mask:
     """The mask of an output that covers the slide with `extent` pixels of size `mpp`."""
     sample_mpp = mpp[0] * CELL / _SAMPLES, mpp[1] * CELL / _SAMPLES
-    fine_enough = [level for level in levels if level.mpp[0] <= 1.1 * sample_mpp[0]] or levels[:1]
-    colour, texture = _cell_statistics(resampled(fine_enough[-1], sample_mpp), extent.on_grid(CELL), spread)
+    colour, texture = _cell_statistics(from_pyramid(levels, sample_mpp), extent.on_grid(CELL), spread)
     cell_um = CELL * min(mpp)
     evidence = _unlike_glass(colour, texture, whole_section=min(texture.shape) * cell_um >= _SECTION_UM)
     return Mask(extent, evidence if evidence.all() else _completed(evidence, cell_um))

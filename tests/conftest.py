@@ -5,16 +5,24 @@ import os
 import sys
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 import simulated_gpu
+import torch
 from hypothesis import settings
-from support import random_checkpoint
+from support import TABLE, random_checkpoint, truth_of, write_protein
 
 import multivstain
 from multivstain.export.exporting import export
 from multivstain.runtime.backends import driver
 from multivstain.slides.synthetic import generate_section, write_slide
 from multivstain.train.checkpoint import save_checkpoint
+
+# PyPI's torchvision is built for torch with CUDA. Beside the CPU build, it imports only if these two are declared.
+if torch.__version__.endswith("+cpu"):
+    for name in ("nms", "qnms"):
+        torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -73,6 +81,23 @@ def section():
 def slide(section, folder):
     write_slide(folder / "slide.tiff", section.rgb)
     return folder / "slide.tiff"
+
+
+@pytest.fixture
+def table(tmp_path):
+    for index in range(3):
+        section = generate_section(600, 520, seed=index)
+        cv2.imwrite(str(tmp_path / f"{index}.png"), section.rgb[..., ::-1])
+        # The second image has its channels in the other order.
+        order = slice(None, None, -1 if index == 1 else 1)
+        write_protein(
+            tmp_path / f"{index}.ome.tif",
+            (truth_of(section) * 255).astype(np.uint8)[order],
+            ["DNA", "CK"][order],
+        )
+    (tmp_path / "broken.png").write_text("Training must never open the test split.")
+    (tmp_path / "pairs.csv").write_text(TABLE)
+    return tmp_path / "pairs.csv"
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,10 @@
 """Builders, and independent ways to compute what the product should give."""
 
+import os
+import subprocess
+import sysconfig
+from pathlib import Path
+
 import numpy as np
 import openslide
 import tifffile
@@ -8,20 +13,51 @@ import torch
 from multivstain.card import Card, Marker, Training
 from multivstain.slides.synthetic import generate_section
 from multivstain.train.checkpoint import Checkpoint
-from multivstain.train.loop import GEOMETRY
-from multivstain.train.translator import Translator
+from multivstain.train.encoders import Encoder
+from multivstain.train.networks import Shape, members_of
 
 MARKERS = (
     Marker("DNA", "#0050FF", 40.0, "counts"),
     Marker("CD8a", "#00FF00", 12.5, "counts"),
     Marker('Ki-67 <é & "x">', "#FF0000", 255.0, "intensity"),
 )
+TABLE = """he,protein,patient,split,he_mpp
+0.png,0.ome.tif,a,train,0.25
+1.png,1.ome.tif,b,train,0.25
+2.png,2.ome.tif,c,valid,0.25
+broken.png,broken.png,d,test,0.25
+"""
 
 
-def random_checkpoint(width=8, head="linear", seed=0):
+def truth_of(section):
+    masks = np.stack([section.nuclei, section.epithelium]).astype(np.float32)
+    return masks.reshape(2, masks.shape[1] // 4, 4, -1, 4).mean(axis=(2, 4))
+
+
+def tiny_encoder():
+    """Two random layers, where the encoder's quality does not matter."""
+
+    class Body(torch.nn.ModuleList):
+        def forward(self, x):
+            return [x := layer(x).relu() for layer in self]
+
+    return Encoder(Body([torch.nn.Conv2d(3, 8, 3, padding=1), torch.nn.Conv2d(8, 12, 3, 2, 1)]), (8, 12))
+
+
+def command_path(name):
+    return Path(sysconfig.get_path("scripts"), name)
+
+
+def run_command(name, *arguments, **environment):
+    command = [command_path(name), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, check=False)
+
+
+def random_checkpoint(width=8, head="linear", seed=0, **kind):
     """Batch norm is fitted to tissue, so that every level counts and the outputs spread over 0 to 1."""
     torch.manual_seed(seed)
-    network = Translator(len(MARKERS), width=width, head=head)
+    shape = Shape(width=width, head=head, **kind)
+    network = shape.build(len(MARKERS))
     with torch.no_grad():
         for module in network.modules():
             if isinstance(module, torch.nn.BatchNorm2d):
@@ -29,11 +65,12 @@ def random_checkpoint(width=8, head="linear", seed=0):
                 module.weight.uniform_(0.7, 1.3)
                 module.bias.uniform_(-0.2, 0.2)
         network(as_batch(generate_section(1536, 1536, glass=True).rgb))
-        network.output.conv.weight.mul_(3)
-        network.output.conv.bias.fill_(0.45)
+        for member in members_of(network):
+            member.output.conv.weight.mul_(3)
+            member.output.conv.bias.fill_(0.45)
     training = Training({"width": width, "head": head}, 0, 0, ())
-    card = Card(markers=MARKERS, geometry=GEOMETRY, note="Random weights.", training=training, validation={})
-    return Checkpoint(card, network.eval())
+    card = Card(markers=MARKERS, geometry=shape.geometry, note="Random weights.", training=training, validation={})
+    return Checkpoint(card, shape, network.eval())
 
 
 def as_batch(rgb):

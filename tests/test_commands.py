@@ -3,25 +3,15 @@
 import json
 import subprocess
 import sys
-import sysconfig
-from pathlib import Path
 
 import cv2
-import msgspec
 import pytest
 import tifffile
-
-from multivstain.cli import train
-from multivstain.train.settings import Settings
-
-
-def run(name, *arguments):
-    command = [Path(sysconfig.get_path("scripts"), name), *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+from support import run_command
 
 
 def summary(name, *arguments):
-    process = run(name, *arguments, "--json")
+    process = run_command(name, *arguments, "--json")
     assert process.returncode == 0, process.stderr
     return json.loads(process.stdout)
 
@@ -51,13 +41,14 @@ def test_the_demo_leaves_a_stain_and_a_preview(tmp_path):
         (["mvs-run", "absent.svs", "--model", "demo", "-o", "a.ome.tif"], "no file absent.svs"),
         (["mvs-run", __file__, "--model", "demo", "-o", "a.ome.tif"], "not a slide"),
         (["mvs-export", __file__, "-o", "a.onnx"], "checkpoint"),
+        (["mvs-prepare", "absent.csv"], "absent.csv"),
         (["mvs-train", "absent.csv"], "absent.csv"),
         (["mvs-train", "absent.csv", "--width", "6"], "multiple of 4"),
     ],
 )
 def test_an_error_is_a_message_and_leaves_nothing(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
-    process = run(*arguments)
+    process = run_command(*arguments)
     assert process.returncode != 0
     assert message in process.stderr
     assert "Traceback" not in process.stderr
@@ -72,14 +63,6 @@ def test_the_doctor_shows_a_working_cpu():
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, multivstain.cli.run, multivstain.cli.train, multivstain.cli.export; print(*sys.modules)"
+    script = "import sys; from multivstain.cli import export, prepare, run, train; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"numpy", "torch", "onnx", "cv2"} & set(loaded)
-
-
-def test_the_train_command_and_the_library_have_the_same_defaults():
-    defaults, expected = (
-        {option.name: option.default for option in train.main.params},
-        msgspec.to_builtins(Settings()),
-    )
-    assert {name: defaults[name] for name in expected} == expected

@@ -28,9 +28,17 @@ def with_card(model, path, change):
     return path
 
 
-@pytest.mark.parametrize(("width", "head", "precision"), [(4, "relu", "fp32"), (12, "linear", "fp16")])
-def test_the_file_is_valid_onnx_and_equals_the_checkpoint(section, tmp_path, width, head, precision):
-    checkpoint = random_checkpoint(width, head)
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [
+        ({"width": 4, "head": "relu"}, "fp32"),
+        ({"width": 12}, "fp16"),
+        ({"width": 4, "network": "residual"}, "fp32"),
+        ({"width": 4, "network": "residual", "head": "relu", "singleplex": True}, "fp32"),
+    ],
+)
+def test_the_file_is_valid_onnx_and_equals_the_checkpoint(section, tmp_path, kind, precision):
+    checkpoint = random_checkpoint(**kind)
     result = exported(checkpoint, tmp_path, precision=precision)
     onnx.checker.check_model(result.model, full_check=True)
     rgb = section.rgb[:600, :800]
@@ -54,7 +62,7 @@ def test_a_wrong_rewrite_fails_and_leaves_no_file(checkpoint_path, tmp_path, mon
 def test_a_card_that_claims_too_little_context_fails(checkpoint, tmp_path):
     card = replace(checkpoint.card, geometry=replace(checkpoint.card.geometry, context_before=256))
     with pytest.raises(ModelError, match=r"off by|not exact"):
-        exported(Checkpoint(card, checkpoint.translator), tmp_path)
+        exported(Checkpoint(card, checkpoint.shape, checkpoint.translator), tmp_path)
 
 
 @torch.no_grad()
@@ -83,7 +91,7 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
             return open, (str(tmp_path / "sprung"), "w")
 
     torch.save({"card": Trap()}, tmp_path / "c.pt")
-    with pytest.raises(ModelError, match="not a Multi-V-Stain checkpoint"):
+    with pytest.raises(ModelError, match="could run code"):
         export(tmp_path / "c.pt", tmp_path / "m.onnx")
     assert not (tmp_path / "sprung").exists()
 

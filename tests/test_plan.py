@@ -10,7 +10,7 @@ from multivstain.geometry import Rect
 from multivstain.runtime.plan import Layout
 from multivstain.runtime.stitch import Canvas
 from multivstain.slides.mask import Mask
-from multivstain.train.loop import GEOMETRY
+from multivstain.train.translator import GEOMETRY
 
 INEXACT = replace(GEOMETRY, context_before=0, context_after=0, exact=False)
 

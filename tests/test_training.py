@@ -1,69 +1,50 @@
-"""The pairs table, augmentation and the loop."""
+"""The pairs table, the settings and the loop."""
 
-import cv2
+from dataclasses import replace
+
+import msgspec
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import stats
-from support import write_protein
+from support import TABLE, one_pass, random_checkpoint, truth_of, write_protein
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import multivstain
+from multivstain.analysis.pixels import PixelSums
 from multivstain.errors import MvsError
+from multivstain.export.exporting import export
+from multivstain.pairs import Pair, read_pairs
 from multivstain.slides.synthetic import generate_section
-from multivstain.train import loop
-from multivstain.train.augment import random_crop, restained
-from multivstain.train.checkpoint import load_checkpoint
+from multivstain.train import fitting, loop
+from multivstain.train.checkpoint import load_checkpoint, save_checkpoint
 from multivstain.train.examples import fit_markers, store_examples
-from multivstain.train.pairs import Pair, read_pairs
-from multivstain.train.settings import Settings
-from multivstain.train.validation import pooled_pearson, translate
+from multivstain.train.settings import Settings, read_settings
+from multivstain.train.translator import GEOMETRY
+from multivstain.train.validation import Validation, translate, validate
 
-TABLE = """he,protein,patient,split,he_mpp
-0.png,0.ome.tif,a,train,0.25
-1.png,1.ome.tif,b,train,0.25
-2.png,2.ome.tif,c,valid,0.25
-broken.png,broken.png,d,test,0.25
-"""
-QUICK = {"width": 4, "batch": 2, "crop": 256}
+QUICK = {"method": "regression", "width": 4, "batch": 2, "crop": 256}
 
 
-def truth_of(section):
-    masks = np.stack([section.nuclei, section.epithelium]).astype(np.float32)
-    return masks.reshape(2, masks.shape[1] // 4, 4, -1, 4).mean(axis=(2, 4))
-
-
-@pytest.fixture
-def table(tmp_path):
-    for index in range(3):
-        section = generate_section(600, 520, seed=index)
-        cv2.imwrite(str(tmp_path / f"{index}.png"), section.rgb[..., ::-1])
-        # The second image has its channels in the other order.
-        order = slice(None, None, -1 if index == 1 else 1)
-        write_protein(
-            tmp_path / f"{index}.ome.tif",
-            (truth_of(section) * 255).astype(np.uint8)[order],
-            ["DNA", "CK"][order],
-        )
-    (tmp_path / "broken.png").write_text("Training must never open the test split.")
-    (tmp_path / "pairs.csv").write_text(TABLE)
-    return tmp_path / "pairs.csv"
-
-
-def test_it_learns_nuclei_and_epithelium(table, tmp_path):
-    settings = Settings(width=8, batch=4, crop=256, steps=150, learning_rate=1e-2, validate_every=50)
+@pytest.mark.parametrize(("method", "steps", "rate"), [("regression", 150, 1e-2), ("residual", 80, 5e-3)])
+def test_it_learns_nuclei_and_epithelium(table, tmp_path, method, steps, rate):
+    settings = Settings(method=method, width=8, batch=4, crop=256, steps=steps, learning_rate=rate, validate_every=50)
     checkpoint = load_checkpoint(loop.train(table, tmp_path / "run", settings, note="A test.").best)
     unseen = generate_section(512, 512, seed=9)
     for predicted, true in zip(translate(checkpoint.translator, unseen.rgb), truth_of(unseen), strict=True):
         assert stats.pearsonr(predicted.ravel(), true.ravel()).statistic > 0.7
     card = checkpoint.card
     assert (card.marker_names, card.note, card.training.patients) == (["DNA", "CK"], "A test.", 2)
-    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["best.pt", "last.pt"]
+    assert read_settings(tmp_path / "run" / "settings.toml") == settings
+    curves = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload()
+    assert curves.Scalars("loss/mse")[-1].value < curves.Scalars("loss/mse")[0].value
+    assert max(point.value for point in curves.Scalars("validation r/mean")) > 0.7
+    assert curves.Images("true above predicted/1")[-1].width == 3 * 150
 
 
 def test_best_is_the_best_on_validation_and_last_is_the_last(table, tmp_path, monkeypatch):
     scores = iter([[0.1, 0.1], [0.2, 0.9], [0.5, 0.5]])
-    monkeypatch.setattr(loop, "pooled_pearson", lambda _: next(scores))
+    monkeypatch.setattr(fitting, "validate", lambda *_: Validation(next(scores), [False] * 2, 1, []))
     result = loop.train(table, tmp_path, Settings(steps=5, validate_every=2, **QUICK))
     best, last = load_checkpoint(result.best), load_checkpoint(result.last)
     assert (best.card.training.step, last.card.training.step) == (4, 5)
@@ -71,6 +52,13 @@ def test_best_is_the_best_on_validation_and_last_is_the_last(table, tmp_path, mo
     assert not torch.equal(best.translator.output.conv.weight, last.translator.output.conv.weight)
     with pytest.raises(MvsError, match="--overwrite"):
         loop.train(table, tmp_path, Settings(steps=1, **QUICK))
+
+
+def test_the_warm_up_is_never_best(table, tmp_path, monkeypatch):
+    scores = iter([0.9, 0.3, 0.2])
+    monkeypatch.setattr(fitting, "validate", lambda *_: Validation([next(scores)] * 2, [False] * 2, 1, []))
+    settings = Settings(**QUICK | {"method": "pix2pix"}, steps=3, warm_up=0.4, validate_every=1)
+    assert loop.train(table, tmp_path, settings).best_step == 2
 
 
 def test_a_seed_repeats_the_run(table, tmp_path):
@@ -88,7 +76,78 @@ def test_the_shortest_runs_finish(table, tmp_path, steps):
 def test_divergence_is_an_error_and_is_not_saved(table, tmp_path):
     with pytest.raises(MvsError, match="diverged"):
         loop.train(table, tmp_path / "run", Settings(steps=20, learning_rate=1e30, **QUICK))
-    assert not list((tmp_path / "run").iterdir())
+    assert not list((tmp_path / "run").glob("*.pt"))
+
+
+@pytest.mark.parametrize("bias", [-9, 9])
+def test_a_blank_or_constant_marker_is_dead(table, tmp_path, bias):
+    pairs = read_pairs(table)["valid"]
+    network = random_checkpoint(4).shape.member(2)
+    network.output.conv.bias.data[1] = bias
+    assert validate(network, store_examples(pairs, fit_markers(pairs), GEOMETRY, tmp_path / "e")).dead == [False, True]
+
+
+def test_a_dead_marker_is_never_saved_as_best(table, tmp_path, monkeypatch):
+    alive, dead = Validation([0.1, 0.1], [False, False], 1, []), Validation([0.9, 0.0], [False, True], 1, [])
+    results = iter([alive, dead, dead])
+    monkeypatch.setattr(fitting, "validate", lambda *_: next(results))
+    assert loop.train(table, tmp_path / "run", Settings(steps=2, validate_every=1, **QUICK)).best_step == 1
+    with pytest.raises(MvsError, match="CK was blank"):
+        loop.train(table, tmp_path / "run", Settings(steps=1, **QUICK), overwrite=True)
+    assert not (tmp_path / "run" / "best.pt").exists()
+
+
+def test_singleplex_stacks_one_network_for_each_marker_into_an_ordinary_model(table, tmp_path):
+    result = loop.train(table, tmp_path, Settings(steps=3, singleplex=True, **QUICK))
+    model, rgb = multivstain.load_model(export(result.best, tmp_path / "m.onnx").model), generate_section(300, 300).rgb
+    members = [load_checkpoint(tmp_path / f"marker-{index}" / "best.pt") for index in (1, 2)]
+    assert [member.card.marker_names for member in members] == [["DNA"], ["CK"]] == [[m] for m in model.markers]
+    expected = np.concatenate([one_pass(member.translator, rgb) for member in members])
+    assert np.abs(expected[0] - expected[1]).max() > 1e-3
+    np.testing.assert_allclose(model.predict(rgb, 0.25), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("singleplex", [False, True])
+def test_init_keeps_each_known_marker_by_name_on_a_new_panel(table, tmp_path, singleplex):
+    parent = random_checkpoint(8, singleplex=singleplex)
+    markers = [msgspec.structs.replace(m, name=n) for m, n in zip(parent.card.markers, ["A", "B", "ck"], strict=True)]
+    training = msgspec.structs.replace(parent.card.training, pair_hashes=("old",))
+    card = msgspec.structs.replace(parent.card, markers=tuple(markers), training=training)
+    save_checkpoint(replace(parent, card=card), tmp_path / "parent.pt")
+    settings = Settings(init=str(tmp_path / "parent.pt"), steps=1, learning_rate=1e-9, **QUICK)
+    tuned = load_checkpoint(loop.train(table, tmp_path / "run", settings).best)
+    source, row = (parent.translator.members[2], 0) if singleplex else (parent.translator, 2)
+    torch.testing.assert_close(tuned.translator.output.conv.weight[1], source.output.conv.weight[row])
+    torch.testing.assert_close(tuned.translator.encoder[3].conv.weight, source.encoder[3].conv.weight)
+    assert tuned.translator.output.conv.bias.tolist() == pytest.approx([0.1, 0.45])
+    assert "old" in tuned.card.training.pair_hashes
+    assert str(tmp_path) not in tuned.card.to_json()
+
+
+def test_options_override_the_file_and_the_file_the_preset(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        '\ufeffMethod = "Pix2pix"\r\nLearning-Rate = 1e-3\nsteps = 7\ninit = "a.pt"', "utf-8"
+    )
+    settings = read_settings(tmp_path / "s.toml", steps=9)
+    assert (settings.l1_weight, settings.learning_rate, settings.steps) == (1, 1e-3, 9)
+    assert settings.init == str(tmp_path / "a.pt")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stpes = 3", "unknown field `stpes`"),
+        ("learning_rate = 0,1", "decimal points"),
+        ("steps = 'many'", r"\$.steps"),
+        ("crop = 300", "--crop is 300"),
+        ("mse_weight = 0", "Every loss"),
+        ("method = 'pix2pix'", "holds settings for pix2pix"),
+    ],
+)
+def test_a_bad_settings_file_names_the_cause(tmp_path, text, message):
+    (tmp_path / "s.toml").write_text(text)
+    with pytest.raises(MvsError, match=message):
+        read_settings(tmp_path / "s.toml", method="regression")
 
 
 @pytest.mark.parametrize(
@@ -147,10 +206,10 @@ def test_counts_get_one_scale_and_a_20x_image_is_enlarged(table, tmp_path):
     pairs = [Pair(tmp_path / "0.png", tmp_path / "p.ome.tif", "a", None)]
     (marker,) = fit_markers(pairs)
     assert (marker.unit, marker.full_scale) == ("counts", np.percentile(counts, 99.9))
-    (example,) = store_examples(pairs, [marker], loop.GEOMETRY, tmp_path / "cache")
+    (example,) = store_examples(pairs, [marker], GEOMETRY, tmp_path / "cache")
     assert example.he.shape == (1040, 1200, 3)
     np.testing.assert_allclose(
-        example.protein[..., 0] * marker.full_scale, counts[0].clip(0, marker.full_scale), atol=1e-3
+        example.protein[..., 0] * marker.full_scale, counts[0].clip(0, marker.full_scale), rtol=1e-3
     )
 
 
@@ -160,32 +219,9 @@ def test_a_missing_marker_is_named(table, tmp_path):
         fit_markers(read_pairs(table)["train"])
 
 
-@given(seed=st.integers(0, 10**6), side=st.sampled_from([256, 512]))
-def test_augmentation_moves_both_images_alike(seed, side):
-    random = np.random.default_rng(seed)
-    grey = cv2.resize(random.uniform(0.2, 0.8, (25, 30)).astype(np.float32), (480, 400), interpolation=cv2.INTER_CUBIC)
-    protein = cv2.resize(grey, (120, 100), interpolation=cv2.INTER_AREA)[..., None]
-    he, protein = random_crop(np.dstack([(255 * grey).round().astype(np.uint8)] * 3), protein, side, random)
-    assert np.abs(cv2.resize(he, protein.shape[:2], interpolation=cv2.INTER_AREA) / 255 - protein).mean() < 0.008
-
-
-def test_all_eight_flips_and_turns_occur():
-    protein = np.add.outer(np.linspace(0, 0.3, 64), np.linspace(0, 0.6, 64)).astype(np.float32)[..., None]
-    random, he = np.random.default_rng(0), np.zeros((256, 256, 3), np.uint8)
-    crops = (random_crop(he, protein, 256, random)[1] for _ in range(100))
-    assert len({tuple(np.argsort(crop[20:44:23, 20:44:23].ravel())) for crop in crops}) == 8
-
-
-def test_restaining_is_linear_in_absorbance_and_differs_between_images():
-    greys = torch.tensor([100, 50, 25], dtype=torch.uint8).view(1, 1, 3, 1).expand(4, 1, 3, 3)
-    absorbance = -restained(greys, np.random.default_rng(0)).log()[:, 0]
-    torch.testing.assert_close(absorbance[:, 1] - absorbance[:, 0], absorbance[:, 2] - absorbance[:, 1])
-    assert absorbance[:, 0].std(dim=0).min() > 0.03
-
-
-def test_pooled_pearson_equals_scipy_and_is_zero_for_a_dead_marker():
+def test_pooled_pearson_equals_scipy_and_is_undefined_for_a_dead_marker():
     random = np.random.default_rng(0)
     true = random.random((2, 30, 20))
     predicted = (true + random.random(true.shape)) * [[[1]], [[0]]]
-    scores = pooled_pearson([(predicted[:, :7], true[:, :7]), (predicted[:, 7:], true[:, 7:])])
-    assert scores == pytest.approx([stats.pearsonr(predicted[0].ravel(), true[0].ravel()).statistic, 0])
+    scores = (PixelSums.of(predicted[:, :7], true[:, :7]) + PixelSums.of(predicted[:, 7:], true[:, 7:])).pearson
+    np.testing.assert_allclose(scores, [stats.pearsonr(predicted[0].ravel(), true[0].ravel()).statistic, np.nan])

@@ -1,25 +1,30 @@
-"""Random training batches: crops that are scaled, flipped, turned, blurred and restained."""
+"""Random training batches: crops that are scaled, flipped, turned, blurred, cut by glass and restained.
+
+The host only cuts squares out of the stored examples. All arithmetic is done on the training device.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import cv2
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
-from multivstain.slides.raster import Rgb
 from multivstain.train.examples import Example
 from multivstain.train.translator import DOWNSCALE
 
 # A crop covers between 1/MOST_SCALE and MOST_SCALE times its nominal field.
 MOST_SCALE = 1.2
+# Interpolation smooths the protein image, so the other crops keep its true grain for the discriminator to see.
+_SCALED_SHARE = 0.6
 # Many slides are scanned at 20x and enlarged, so a share of the crops loses detail in the same way.
-_BLURRED_SHARE = 0.4
+_BLURRED_SHARE = 0.3
 _BLUR_FACTORS = (1.3, 3.0)
+# Regions are chosen for their tissue, so bare glass, which holds no protein, has to be added.
+_GLASS_SHARE = 0.08
+_GLASS_LIGHT, _GLASS_GRAIN = (0.91, 0.98), 0.006
 # Labs and scanners differ in the strength of the dyes, their hues, and the colour of bare glass.
 _DYE_STRENGTH = (0.5, 1.3)
 _HUE_MIXING = 0.1
@@ -28,60 +33,95 @@ _GLASS_ABSORBANCE = 0.05
 
 @dataclass(frozen=True)
 class Batch:
-    """Both are batch × channels × height × width, in 0 to 1."""
+    """All are batch × channels × height × width, in 0 to 1. `mask` is 0 where `protein` is padding, and so zero."""
 
     he: Tensor
     protein: Tensor
+    mask: Tensor
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A square of an example, height × width × channels. The mask is the last channel of `protein`."""
+
+    he: Tensor
+    protein: Tensor
+    random: np.random.Generator
 
 
 class Batches:
-    """The batch of a step depends on the seed and the step alone. Every pixel is equally likely in it."""
+    """A crop depends on the seed, the step and its place in the batch alone. Every pixel is equally likely in it."""
 
-    def __init__(self, examples: Sequence[Example], *, size: int, crop: int, seed: int, device: torch.device) -> None:
-        self._examples, self._size, self._crop, self._seed, self._device = examples, size, crop, seed, device
-        areas = np.array([example.protein.size for example in examples], np.float64)
+    def __init__(
+        self, examples: Sequence[Example], *, crop: int, restain: float, seed: int, device: torch.device
+    ) -> None:
+        self._examples, self._crop, self._restain, self._seed, self._device = examples, crop, restain, seed, device
+        areas = np.array([math.prod(example.protein.shape[:2]) for example in examples], np.float64)
         self._chances = areas / areas.sum()
 
-    def at(self, step: int) -> Batch:
-        random = np.random.default_rng([self._seed, step])
-        chosen = random.choice(len(self._examples), self._size, p=self._chances)
-        crops = [random_crop(self._examples[i].he, self._examples[i].protein, self._crop, random) for i in chosen]
-        he, protein = (torch.from_numpy(np.stack(images)).to(self._device) for images in zip(*crops, strict=True))
-        # Permuting leaves the memory channels-last, which is twice as fast to train on.
-        return Batch(restained(he, random).permute(0, 3, 1, 2), protein.permute(0, 3, 1, 2))
+    def cut(self, step: int, place: int) -> Cut:
+        """The host's part, which may run ahead on any thread."""
+        random = np.random.default_rng([self._seed, step, place])
+        example = self._examples[random.choice(len(self._examples), p=self._chances)]
+        he, protein = example.he, example.protein
+        scale = MOST_SCALE ** random.uniform(-1, 1) if random.random() < _SCALED_SHARE else 1
+        field = round(self._crop // DOWNSCALE * scale)
+        # A smaller image lies anywhere in the crop.
+        corner = [int(random.integers(min(0, size - field), max(0, size - field) + 1)) for size in protein.shape[:2]]
+        margins = np.array([(-at, at + field - size) for at, size in zip(corner, protein.shape, strict=False)])
+        margins = np.vstack([margins.clip(min=0), (0, 0)])
+        rows, columns = (slice(max(at, 0), at + field) for at in corner)
+        part = protein[rows, columns]
+        fine = (slice(span.start * DOWNSCALE, span.stop * DOWNSCALE) for span in (rows, columns))
+        # Staining mirrors the H&E beyond its edge too.
+        arrays = (
+            np.pad(he[*fine], margins * DOWNSCALE, mode="reflect"),
+            np.dstack([np.pad(part, margins, mode="edge"), np.pad(np.ones_like(part[..., :1]), margins)]),
+        )
+        pinned = self._device.type == "cuda"
+        he_cut, protein_cut = (torch.from_numpy(a).pin_memory() if pinned else torch.from_numpy(a) for a in arrays)
+        return Cut(he_cut, protein_cut, random)
+
+    def finish(self, cuts: Sequence[Cut]) -> Batch:
+        crops = [self._augmented(cut) for cut in cuts]
+        # Channels-last memory is twice as fast to train on.
+        he, protein = (torch.stack(images).permute(0, 3, 1, 2) for images in zip(*crops, strict=True))
+        mask = (protein[:, -1:] > 0.5).float()
+        return Batch(he, protein[:, :-1].clamp(0, 1) * mask, mask)
+
+    def _augmented(self, cut: Cut) -> tuple[Tensor, Tensor]:
+        random, side = cut.random, self._crop
+        he, protein = (image.to(self._device, non_blocking=True) for image in (cut.he, cut.protein))
+        flips, transposed = [axis for axis in (0, 1) if random.random() < 0.5], random.random() < 0.5
+        he, protein = ((x.transpose(0, 1) if transposed else x).flip(flips).contiguous().float() for x in (he, protein))
+        if random.random() < _BLURRED_SHARE:
+            he = _resized(he, round(side / random.uniform(*_BLUR_FACTORS)), "bilinear", antialias=True)
+        he, protein = _resized(he, side, "bilinear").div_(255), _resized(protein, side // DOWNSCALE, "bicubic")
+        if random.random() < _GLASS_SHARE:
+            he, protein[..., :-1] = with_glass(he, protein[..., :-1], random)
+        return restained(he, self._restain, random), protein
 
 
-def random_crop(
-    he: Rgb, protein: NDArray[np.float32], side: int, random: np.random.Generator
-) -> tuple[Rgb, NDArray[np.float32]]:
-    """The same random square of both images, `side` H&E pixels wide. A smaller image is mirrored."""
-    small = side // DOWNSCALE
-    field = round(small * MOST_SCALE ** random.uniform(-1, 1))
-    top, left = (int(random.integers(max(size - field, 0) + 1)) for size in protein.shape[:2])
-    turns, flipped = int(random.integers(4)), random.random() < 0.5
-
-    def cut(image: NDArray[Any], scale: int) -> NDArray[Any]:
-        part = image[top * scale : (top + field) * scale, left * scale : (left + field) * scale]
-        below, after = (field * scale - size for size in part.shape[:2])
-        part = cv2.copyMakeBorder(part, 0, below, 0, after, cv2.BORDER_REFLECT)
-        part = cv2.resize(part, (small * scale,) * 2, interpolation=cv2.INTER_CUBIC)
-        part = cv2.rotate(part, turns - 1) if turns else part
-        return cv2.flip(part, 1) if flipped else part
-
-    rgb = cut(he, DOWNSCALE)
-    if random.random() < _BLURRED_SHARE:
-        coarse = round(side / random.uniform(*_BLUR_FACTORS))
-        rgb = cv2.resize(cv2.resize(rgb, (coarse, coarse), interpolation=cv2.INTER_AREA), (side, side))
-    planes = [cut(protein[..., marker], 1) for marker in range(protein.shape[2])]
-    return np.asarray(rgb, np.uint8), np.clip(np.stack(planes, axis=-1), 0, 1, dtype=np.float32)
+def _resized(image: Tensor, side: int, mode: str, *, antialias: bool = False) -> Tensor:
+    if len(image) == side:
+        return image
+    planes = image[None].permute(0, 3, 1, 2)
+    return functional.interpolate(planes, (side, side), mode=mode, antialias=antialias)[0].permute(1, 2, 0)
 
 
-def restained(he: Tensor, random: np.random.Generator) -> Tensor:
-    """uint8 batch × height × width × 3 to floats, with each image's absorbances mixed at random."""
-    count = len(he)
-    strength = np.exp(random.uniform(math.log(_DYE_STRENGTH[0]), math.log(_DYE_STRENGTH[1]), (count, 1, 1)))
-    mixing = strength * (np.eye(3) + random.normal(0, _HUE_MIXING, (count, 3, 3)))
-    glass = random.normal(0, _GLASS_ABSORBANCE, (count, 1, 1)) + random.normal(0, 0.02, (count, 1, 3))
-    log_light = he.flatten(1, 2).float().clamp_(min=1).div_(255).log_()
-    shift, matrix = (torch.from_numpy(array).to(log_light) for array in (glass, mixing))
-    return torch.baddbmm(shift, log_light, matrix).exp_().clamp_(max=1).view(he.shape)
+def with_glass(he: Tensor, protein: Tensor, random: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """Beyond a random line, which may lie before the whole crop, the H&E is glass and the markers are zero."""
+    angle, across = random.uniform(0, 2 * math.pi), np.linspace(-1, 1, len(protein))
+    tissue = np.add.outer(across * math.sin(angle), across * math.cos(angle))[..., None] < random.uniform(-2, 0.6)
+    light = random.uniform(*_GLASS_LIGHT, 3) + random.normal(0, random.uniform(0, _GLASS_GRAIN), tissue.shape)
+    kept, glass = (torch.from_numpy(array).to(he) for array in (tissue, light))
+    return torch.lerp(_resized(glass, len(he), "bilinear"), he, _resized(kept, len(he), "bilinear")), protein * kept
+
+
+def restained(he: Tensor, strength: float, random: np.random.Generator) -> Tensor:
+    """Height × width × 3 in 0 to 1, with its absorbances mixed at random."""
+    dyes = math.exp(strength * random.uniform(*np.log(_DYE_STRENGTH)))
+    mixing = dyes * (np.eye(3) + strength * random.normal(0, _HUE_MIXING, (3, 3)))
+    glass = strength * (random.normal(0, _GLASS_ABSORBANCE) + random.normal(0, 0.02, 3))
+    shift, matrix = (torch.from_numpy(array).to(he) for array in (glass, mixing))
+    return torch.addmm(shift, he.reshape(-1, 3).clamp(min=1 / 255).log_(), matrix).exp_().clamp_(max=1).view(he.shape)

@@ -1,8 +1,10 @@
 """Pairs brought onto the network's pixel grids and marker scales, and kept on disk for quick cropping."""
 
+import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import cv2
@@ -10,16 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multivstain.card import Geometry, Marker
+from multivstain.cores import usable_cores
 from multivstain.errors import MvsError
+from multivstain.pairs import Pair
 from multivstain.slides.colours import marker_colours
 from multivstain.slides.images import Multiplex, read_multiplex, read_rgb
 from multivstain.slides.pixel_size import check_fine_enough, checked_mpp
 from multivstain.slides.raster import ArrayRaster, Rgb, read
 from multivstain.slides.resample import resampled
-from multivstain.train.pairs import Pair
 
 _FULL_SCALE_PERCENTILE = 99.9
 _FIELD_TOLERANCE = 0.02
+_MOST_READERS = 8
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,23 +33,34 @@ class Example:
     """`he` is exactly `downscale` times the size of `protein`, which is height × width × markers in 0 to 1."""
 
     stem: Path
+    channels: slice = field(default_factory=lambda: slice(None))
 
     @property
     def he(self) -> Rgb:
         return np.asarray(np.load(self.stem.with_suffix(".he.npy"), mmap_mode="r"))
 
     @property
-    def protein(self) -> NDArray[np.float32]:
-        return np.asarray(np.load(self.stem.with_suffix(".protein.npy"), mmap_mode="r"))
+    def protein(self) -> NDArray[np.float16]:
+        return np.asarray(np.load(self.stem.with_suffix(".protein.npy"), mmap_mode="r"))[..., self.channels]
+
+    def of_marker(self, index: int) -> "Example":
+        return Example(self.stem, slice(index, index + 1))
 
 
 def fit_markers(training: Sequence[Pair]) -> tuple[Marker, ...]:
     """The first pair's markers, each with one scale for the whole training split.
 
-    8-bit images and floats in 0 to 1 are already scaled. Anything else is counts, and full scale is the
-    highest 99.9th percentile of any image, or the highest value where that is zero.
+    Prepared images bring their scale along. 8-bit images and floats in 0 to 1 are already scaled. Anything else is
+    counts, and full scale is the highest 99.9th percentile of any image, or where that is zero the highest value.
     """
-    names = read_multiplex(training[0].protein).names
+    first = read_multiplex(training[0].protein)
+    if first.markers:
+        if blank := [marker.name for marker in first.markers if marker.is_blank]:
+            log.warning("%s has no signal in the training split, and is left out.", ", ".join(blank))
+        if len(blank) == len(first.markers):
+            raise MvsError("There is no marker to learn.\nRun mvs-prepare with other --markers.")
+        return tuple(marker for marker in first.markers if not marker.is_blank)
+    names = first.names
     kinds, percentiles, peaks = {}, [], []
     for pair in training:
         channels = _in_order(read_multiplex(pair.protein), names, pair.protein)
@@ -65,25 +82,41 @@ def fit_markers(training: Sequence[Pair]) -> tuple[Marker, ...]:
 
 
 def store_examples(pairs: Sequence[Pair], markers: Sequence[Marker], geometry: Geometry, folder: Path) -> list[Example]:
-    folder.mkdir()
-    examples = [Example(folder / str(index)) for index in range(len(pairs))]
-    scales = np.array([marker.full_scale for marker in markers], np.float32)
-    for pair, example in zip(pairs, examples, strict=True):
+    folder.mkdir(parents=True)
+
+    def store(index: int) -> Example:
+        pair, example = pairs[index], Example(folder / str(index))
         multiplex = read_multiplex(pair.protein)
         he = _he_at_input_size(pair, multiplex, geometry)
-        channels = _in_order(multiplex, [marker.name for marker in markers], pair.protein)
+        channels = scaled_channels(multiplex, markers, pair.protein)
         height, width = (side // geometry.downscale for side in he.shape[:2])
         # The protein image shows the H&E's field, of which the last pixels may fill no output pixel.
         size = round(he.shape[1] / geometry.downscale), round(he.shape[0] / geometry.downscale)
         method = cv2.INTER_AREA if size[0] < channels.shape[2] else cv2.INTER_LINEAR
-        planes = [cv2.resize(plane.astype(np.float32), size, interpolation=method) for plane in channels]
-        protein = np.clip(np.stack(planes, axis=-1)[:height, :width] / scales, 0, 1)
+        planes = [cv2.resize(plane, size, interpolation=method) for plane in channels]
+        protein = np.stack(planes, axis=-1)[:height, :width].clip(0, 1).astype(np.float16)
         np.save(
             example.stem.with_suffix(".he.npy"),
             he[: height * geometry.downscale, : width * geometry.downscale],
         )
         np.save(example.stem.with_suffix(".protein.npy"), protein)
-    return examples
+        return example
+
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_READERS)) as pool:
+        return list(pool.map(store, range(len(pairs))))
+
+
+def scaled_channels(multiplex: Multiplex, markers: Sequence[Marker], path: Path) -> NDArray[np.float32]:
+    """The image's values for `markers`, on their scale: 1 is full."""
+    channels = _in_order(multiplex, [marker.name for marker in markers], path).astype(np.float32)
+    if multiplex.markers is None and not any(marker.arcsinh for marker in markers):
+        return channels / np.array([marker.full_scale for marker in markers], np.float32)[:, None, None]
+    if not set(markers) <= set(multiplex.markers or ()):
+        raise MvsError(
+            f"{path} is not on the scale of the first training pair.\n"
+            "Take all pairs from one pairs.csv of mvs-prepare: each run and each fold has its own statistics."
+        )
+    return channels
 
 
 def _in_order(multiplex: Multiplex, names: Sequence[str], path: Path) -> NDArray[np.number]:

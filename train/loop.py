@@ -1,44 +1,34 @@
-"""The training loop, shared by all methods."""
+"""A training run, from the table of pairs to best.pt, for every method."""
 
 import hashlib
 import logging
-import math
-import statistics
-import tempfile
+import signal
+import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
 import torch
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from multivstain.card import Card, Geometry, Training
+from multivstain.card import Card, Marker, Training
 from multivstain.errors import MvsError
-from multivstain.files import PathLike, check_replaceable
-from multivstain.progress import Progress
+from multivstain.files import PathLike, file_digest
+from multivstain.geometry import round_up
+from multivstain.pairs import Pair, read_pairs
 from multivstain.train.augment import Batches
-from multivstain.train.checkpoint import Checkpoint, save_checkpoint
+from multivstain.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from multivstain.train.encoders import load_encoder
 from multivstain.train.examples import Example, fit_markers, store_examples
-from multivstain.train.methods import METHODS, Method
-from multivstain.train.pairs import Pair, read_pairs
-from multivstain.train.settings import Settings
-from multivstain.train.translator import DOWNSCALE, STRIDE, Translator
-from multivstain.train.validation import pooled_pearson, translate
-
-GEOMETRY = Geometry(
-    input_mpp=0.25,
-    output_mpp=0.25 * DOWNSCALE,
-    # Every 40x scanner, and well inside what scale augmentation covers.
-    native_mpp=(0.225, 0.275),
-    stride=STRIDE,
-    # An output pixel sees one centre pixel to either side, and a centre pixel sees one stride before itself.
-    context_before=2 * STRIDE,
-    context_after=STRIDE,
-    exact=True,
-)
+from multivstain.train.fitting import Fitting
+from multivstain.train.learner import Learner
+from multivstain.train.networks import Shape, Stack, inherit, members_of
+from multivstain.train.run_folder import RunFolder
+from multivstain.train.settings import CROP_STEP, FILE_SETTINGS, Settings
+from multivstain.train.team import Team, joined_team
+from multivstain.train.translator import GEOMETRY
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +42,16 @@ class Trained:
     seconds: float
 
 
+@dataclass(frozen=True)
+class _Data:
+    markers: tuple[Marker, ...]
+    training: list[Example]
+    validation: list[Example]
+    patients: int
+    pair_hashes: tuple[str, ...]
+    digest: str
+
+
 def train(
     pairs: PathLike,
     out: PathLike,
@@ -59,91 +59,127 @@ def train(
     *,
     note: str = "",
     overwrite: bool = False,
+    resume: bool = False,
     progress: bool = False,
 ) -> Trained:
-    """Train on the table `pairs`, and write `best.pt` and `last.pt` to the folder `out`.
+    """Train on the table `pairs`, and write `best.pt`, `last.pt` and `settings.toml` to the folder `out`.
 
     The best checkpoint has the highest mean Pearson r on the validation split. The test split is never read.
-    `note` travels in the card, and from there into every stain.
+    `note` travels in the card, and from there into every stain. An unfinished run in `out` goes on if its settings and
+    pairs are the same; with `resume`, a finished one is no error either.
     """
-    started = time.perf_counter()
-    settings, folder = settings or Settings(), Path(out)
-    best, last = folder / "best.pt", folder / "last.pt"
-    for path in (best, last):
-        check_replaceable(path, overwrite=overwrite)
+    started, folder, settings = time.perf_counter(), RunFolder(Path(out)), settings or Settings()
+    settings = replace(settings, **{n: str(Path(p).resolve()) for n in FILE_SETTINGS if (p := getattr(settings, n))})
+    parent = load_checkpoint(Path(settings.init)) if settings.init else None
+    if parent:
+        settings = replace(settings, network=parent.shape.network, width=parent.shape.width, head=parent.shape.head)
     splits = read_pairs(Path(pairs))
-    card = _card(splits["train"], settings, note)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    torch.manual_seed(settings.seed)
-    translator = Translator(len(card.markers), width=settings.width, head=settings.head)
-    translator.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    method = METHODS[settings.method](translator, settings)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="examples-", dir=folder, ignore_cleanup_errors=True) as cache:
-            training, validation = (
-                store_examples(splits[name], card.markers, GEOMETRY, Path(cache, name)) for name in ("train", "valid")
-            )
-            log.info(
-                "Training %s on %d pairs, validating on %d, on %s.",
-                ", ".join(card.marker_names),
-                len(training),
-                len(validation),
-                device,
-            )
-            batches = Batches(training, size=settings.batch, crop=settings.crop, seed=settings.seed, device=device)
-            with Progress("train", settings.steps, "steps", shown=progress) as bar:
-                kept = _run(method, batches, validation, card, settings, bar, best=best, last=last)
+        with joined_team() as team, ExitStack() as stack:
+            team.once(lambda: stack.enter_context(folder.held()))
+            team.once(lambda: folder.check(settings, overwrite=overwrite, resume=resume))
+            _Run(settings, folder, team, parent).train(splits, note, overwrite=overwrite, progress=progress)
     except OSError as error:
-        raise MvsError(f"Cannot train in {folder}: {error}.\nFree some space, or choose another folder.") from error
+        raise MvsError(f"Cannot train in {out}: {error}.\nFree some space, or choose another folder.") from error
     except torch.OutOfMemoryError as error:
         raise MvsError("The GPU ran out of memory.\nLower --batch or --crop.") from error
-    return Trained(best, last, kept.training.step, kept.validation["pearson"], time.perf_counter() - started)
+    kept = load_checkpoint(folder.best).card
+    seconds = time.perf_counter() - started
+    return Trained(folder.best, folder.last, kept.training.step, kept.validation["pearson"], seconds)
 
 
-def _card(pairs: Sequence[Pair], settings: Settings, note: str) -> Card:
-    hashes = tuple(hashlib.sha256(pair.he.read_bytes()).hexdigest()[:16] for pair in pairs)
-    training = Training(msgspec.to_builtins(settings), 0, len({pair.patient for pair in pairs}), hashes)
-    return Card(markers=fit_markers(pairs), geometry=GEOMETRY, note=note, training=training, validation={})
+class _Run:
+    """Whatever can be missing is loaded here, before any image is read or any file replaced."""
 
+    def __init__(self, settings: Settings, folder: RunFolder, team: Team, parent: Checkpoint | None) -> None:
+        self._settings, self._folder, self._team, self._parent = settings, folder, team, parent
+        if settings.batch % team.size:
+            raise MvsError(f"--batch is {settings.batch}, for {team.size} processes.\nGive a multiple of {team.size}.")
+        self._shape = Shape(network=settings.network, width=settings.width, head=settings.head)
+        self._encoder = load_encoder(settings.encoder, settings.encoder_weights) if settings.acp_weight else None
 
-def _run(
-    method: Method,
-    batches: Batches,
-    validation: Sequence[Example],
-    card: Card,
-    settings: Settings,
-    bar: Progress,
-    *,
-    best: Path,
-    last: Path,
-) -> Card:
-    """Take all the steps, and return the best checkpoint's card."""
-    best_card, best_score = card, -math.inf
-    with ThreadPoolExecutor(1) as loader:
-        upcoming = loader.submit(batches.at, 1)
-        for step in range(1, settings.steps + 1):
-            batch, upcoming = upcoming.result(), loader.submit(batches.at, step + 1)
-            losses = {name: float(loss) for name, loss in method.step(batch).items()}
-            _check_finite(sum(losses.values()), step)
-            bar.advance(1, ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items()))
-            if step % settings.validate_every and step < settings.steps:
-                continue
-            scores = pooled_pearson(
-                (translate(method.translator, example.he).clip(0, 1), example.protein.transpose(2, 0, 1))
-                for example in validation
+    def train(self, splits: dict[str, list[Pair]], note: str, *, overwrite: bool, progress: bool) -> None:
+        settings, folder, team = self._settings, self._folder, self._team
+        data = team.once(lambda: self._read(splits["train"], splits["valid"]))
+        # Where every image is smaller, the rest of a crop would be padding.
+        largest = max(max(example.he.shape[:2]) for example in data.training)
+        self._crop = min(settings.crop, round_up(largest, CROP_STEP))
+        if settings.batch == team.size and self._crop == CROP_STEP:
+            raise MvsError(f"Batch norm cannot learn from one {CROP_STEP} px crop.\nRaise --batch or --crop.")
+        team.once(lambda: folder.begin(settings, overwrite=overwrite))
+        card = self._card(data, note or team.once(folder.note))
+        with _stopped_by_signals() as stop:
+            if not settings.singleplex:
+                self._fitting(card, data.training, data.validation, data.digest, folder).run(stop, progress=progress)
+                return
+            for index, marker in enumerate(data.markers):
+                training, validation = ([e.of_marker(index) for e in part] for part in (data.training, data.validation))
+                alone = replace(card, markers=(marker,))
+                self._fitting(alone, training, validation, data.digest, folder.of_marker(index)).run(
+                    stop, progress=progress
+                )
+        team.once(lambda: self._stack(card))
+
+    def _read(self, training: Sequence[Pair], validation: Sequence[Pair]) -> _Data:
+        markers, cache = fit_markers(training), self._folder.examples
+        log.info(
+            "Training %s on %d pairs, validating on %d, on %s.",
+            ", ".join(marker.name for marker in markers),
+            len(training),
+            len(validation),
+            self._team.device.type + (f" × {self._team.size}" if self._team.size > 1 else ""),
+        )
+        known = [[(p.hash, file_digest(p.protein), p.he_mpp) for p in pairs] for pairs in (training, validation)]
+        return _Data(
+            markers,
+            store_examples(training, markers, GEOMETRY, cache / "train"),
+            store_examples(validation, markers, GEOMETRY, cache / "valid"),
+            len({pair.patient for pair in training}),
+            tuple(pair[0] for pair in known[0]),
+            hashlib.sha256(repr(known).encode()).hexdigest(),
+        )
+
+    def _card(self, data: _Data, note: str) -> Card:
+        """A card is handed on, so it names no folder of this machine."""
+        settings = asdict(self._settings) | {name: Path(getattr(self._settings, name)).name for name in FILE_SETTINGS}
+        inherited = self._parent.card.training.pair_hashes if self._parent else ()
+        hashes = (*data.pair_hashes, *sorted(set(inherited) - set(data.pair_hashes)))
+        training = Training(settings, 0, data.patients, hashes)
+        return Card(markers=data.markers, geometry=self._shape.geometry, note=note, training=training, validation={})
+
+    def _fitting(
+        self, card: Card, training: list[Example], validation: list[Example], digest: str, folder: RunFolder
+    ) -> Fitting:
+        settings, team = self._settings, self._team
+        torch.manual_seed(settings.seed)
+        network = self._shape.member(len(card.markers))
+        if self._parent:
+            inherit(network, card.marker_names, self._parent.translator, self._parent.card.marker_names)
+        learner = Learner(network, len(card.markers), settings, team, self._encoder)
+        batches = Batches(training, crop=self._crop, restain=settings.restain, seed=settings.seed, device=team.device)
+        return Fitting(learner, card, self._shape, settings, batches, validation, digest, folder, team)
+
+    def _stack(self, card: Card) -> None:
+        """Each marker has its own best step, and the card gives the latest."""
+        for name in ("best", "last"):
+            parts = [load_checkpoint(getattr(self._folder.of_marker(i), name)) for i in range(len(card.markers))]
+            pearson = {marker: r for part in parts for marker, r in part.card.validation["pearson"].items()}
+            training = replace(card.training, step=max(part.card.training.step for part in parts))
+            stack = Stack([member for part in parts for member in members_of(part.translator)])
+            whole = replace(card, training=training, validation={"pearson": pearson})
+            save_checkpoint(
+                Checkpoint(whole, replace(self._shape, singleplex=True), stack), getattr(self._folder, name)
             )
-            _check_finite(score := statistics.fmean(scores), step)
-            pearson = dict(zip(card.marker_names, scores, strict=True))
-            card = replace(card, training=replace(card.training, step=step), validation={"pearson": pearson})
-            save_checkpoint(Checkpoint(card, method.translator), last)
-            if score > best_score:
-                best_card, best_score = card, score
-                save_checkpoint(Checkpoint(card, method.translator), best)
-            log.info("Step %d: validation r %.3f (best %.3f).", step, score, best_score)
-    return best_card
 
 
-def _check_finite(value: float, step: int) -> None:
-    if not math.isfinite(value):
-        raise MvsError(f"Training diverged at step {step}; earlier checkpoints are kept.\nLower --learning-rate.")
+@contextmanager
+def _stopped_by_signals() -> Iterator[threading.Event]:
+    """SIGTERM and Ctrl-C let the step finish. Python gives signals to the main thread alone."""
+    stop = threading.Event()
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

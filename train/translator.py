@@ -1,18 +1,30 @@
 """The translator: a U-Net from H&E to all markers at a quarter of the resolution."""
 
-from typing import Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-Head = Literal["linear", "relu"]
+from multivstain.card import Geometry
+from multivstain.train.settings import Head
 
 DOWNSCALE = 4
 STRIDE = 256
 LEAK = 0.2
 # Index of each encoder block that also sees the image, resized to its input.
 IMAGE_FED = (2, 4, 6)
+GEOMETRY = Geometry(
+    input_mpp=0.25,
+    output_mpp=0.25 * DOWNSCALE,
+    # Every 40x scanner, and well inside what scale augmentation covers.
+    native_mpp=(0.225, 0.275),
+    stride=STRIDE,
+    # An output pixel sees one centre pixel to either side, and a centre pixel sees one stride before itself.
+    context_before=2 * STRIDE,
+    context_after=STRIDE,
+    exact=True,
+)
 
 
 def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
@@ -43,28 +55,45 @@ class Up(nn.Module):
         return functional.leaky_relu(self.norm(self.conv(_doubled(x))), LEAK, inplace=True)
 
 
+class _Rectify(torch.autograd.Function):
+    """ReLU, except that a gradient which would raise a negative value gets through. So a sparse marker cannot die."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        context.save_for_backward(x > 0)
+        return x.relu()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        positive: Tensor = context.saved_tensors[0]
+        return gradient * (positive | (gradient < 0))
+
+
 class Output(nn.Module):
-    def __init__(self, inputs: int, markers: int, head: Head) -> None:
+    """The convolution that gives the markers, and its activation."""
+
+    def __init__(self, conv: nn.Conv2d, head: Head) -> None:
         super().__init__()
-        self.conv = _convolution(inputs, markers)
+        self.conv = conv
         self.rectified = head == "relu"
-        # Starting just above zero everywhere keeps a ReLU head alive on a sparse marker.
+        # Most pixels of most markers are dim.
         with torch.no_grad():
             self.conv.weight.mul_(0.1)
         assert self.conv.bias is not None
         nn.init.constant_(self.conv.bias, 0.1)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.conv(_doubled(x))
-        return y.relu() if self.rectified else y
+        y: Tensor = self.conv(x)
+        return _Rectify.apply(y) if self.rectified else y  # type: ignore[no-untyped-call]
 
 
 class Translator(nn.Module):
     """Takes RGB in 0 to 1, batch × 3 × height × width, with sides that are multiples of `STRIDE`."""
 
+    geometry = GEOMETRY
+
     def __init__(self, markers: int, *, width: int = 32, head: Head = "linear") -> None:
         super().__init__()
-        self.width, self.head = width, head
         w = width
         outputs = [w // 4, w // 2, w, 2 * w, 4 * w, 8 * w, 8 * w]
         inputs = [channels + 3 * (index in IMAGE_FED) for index, channels in enumerate([3, *outputs[:-1]])]
@@ -72,18 +101,18 @@ class Translator(nn.Module):
         self.centre_down = Down(8 * w, 8 * w)
         self.centre_up = Up(8 * w, 8 * w)
         self.decoder = nn.ModuleList([Up(16 * w, 8 * w), Up(16 * w, 4 * w), Up(8 * w, 2 * w), Up(4 * w, w)])
-        self.output = Output(2 * w, markers, head)
-        self.coarse_outputs = nn.ModuleList([Output(16 * w, markers, head), Output(8 * w, markers, head)])
+        self.output = Output(_convolution(2 * w, markers), head)
+        self.coarse_outputs = nn.ModuleList(Output(_convolution(n * w, markers), head) for n in (16, 8))
 
     def forward(self, image: Tensor) -> Tensor:
         """The markers at 1/4 scale."""
-        y: Tensor = self.output(self._decoder_inputs(image)[-1])
+        y: Tensor = self.output(_doubled(self._decoder_inputs(image)[-1]))
         return y
 
     def pyramid(self, image: Tensor) -> list[Tensor]:
         """The markers at 1/64, 1/16 and 1/4 scale, for losses that judge several scales."""
         heads = [*self.coarse_outputs, self.output]
-        return [head(x) for head, x in zip(heads, self._decoder_inputs(image)[::2], strict=True)]
+        return [head(_doubled(x)) for head, x in zip(heads, self._decoder_inputs(image)[::2], strict=True)]
 
     def _decoder_inputs(self, image: Tensor) -> list[Tensor]:
         x, skips = image, []

@@ -1,18 +1,43 @@
 """Scoring a network on whole images while it trains."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
-from multivstain.geometry import round_up
+from multivstain.analysis.pixels import PixelSums
+from multivstain.geometry import Rect, round_up
 from multivstain.slides.raster import Rgb
-from multivstain.train.translator import DOWNSCALE, STRIDE, Translator
+from multivstain.train.examples import Example
+from multivstain.train.translator import DOWNSCALE, STRIDE
+
+# In output pixels. A larger image is scored in parts, which bounds the memory.
+_PART_SIDE = 1024
+_PICTURES, _PICTURE_SIDE = 3, 256
+# Less would be written as 0 in a uint8 stain.
+_FAINTEST = 0.5 / 255
+
+Values = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Validation:
+    """A marker is dead if it is blank or constant where the truth is not. r is 0 where either is constant."""
+
+    pearson: list[float]
+    dead: list[bool]
+    # Of the unclipped values. It is NaN if any of them is.
+    largest: float
+    # Each has the H&E and the true markers, above the predicted ones.
+    pictures: list[Rgb]
 
 
 @torch.inference_mode()
-def translate(network: Translator, rgb: Rgb) -> NDArray[np.float32]:
+def translate(network: nn.Module, rgb: Rgb) -> Values:
     """One pass of the bare network, in evaluation mode: markers × height × width, unclipped."""
     height, width = rgb.shape[:2]
     padding = (0, round_up(height, STRIDE) - height), (0, round_up(width, STRIDE) - width), (0, 0)
@@ -23,15 +48,29 @@ def translate(network: Translator, rgb: Rgb) -> NDArray[np.float32]:
     return np.asarray(output[0, :, : height // DOWNSCALE, : width // DOWNSCALE].cpu())
 
 
-def pooled_pearson(images: Iterable[tuple[NDArray[np.floating], NDArray[np.floating]]]) -> list[float]:
-    """Each marker's r over all pixels of all (predicted, true) images. It is 0 where either is constant."""
-    count, sums = 0, np.zeros((5, 1))
-    for predicted, true in images:
-        x, y = (image.reshape(len(image), -1).astype(np.float64) for image in (predicted, true))
-        count += x.shape[1]
-        sums = sums + [term.sum(axis=1) for term in (x, y, x * x, y * y, x * y)]
-    x, y, xx, yy, xy = sums / count
-    variances = np.array([xx - x * x, yy - y * y])
-    defined = ~(variances < 1e-12).any(axis=0)
-    spread = np.sqrt(np.where(defined, variances.prod(axis=0), 1))
-    return [float(r) for r in np.where(defined, (xy - x * y) / spread, 0)]
+def validate(network: nn.Module, examples: Sequence[Example]) -> Validation:
+    sums, peaks, largest, pictures = PixelSums.none(), [], [], list[Rgb]()
+    for index, (he, true) in enumerate(_parts(examples)):
+        unclipped = translate(network, he)
+        predicted = unclipped.clip(0, 1)
+        sums += PixelSums.of(predicted, true)
+        peaks.append(predicted.max(axis=(1, 2)))
+        largest.append(np.abs(unclipped).max())
+        if index % max(1, len(examples) // _PICTURES) == 0 and len(pictures) < _PICTURES:
+            pictures.append(_picture(he, true, predicted))
+    dead = sums.true_varies & (~sums.predicted_varies | (np.max(peaks, axis=0) < _FAINTEST))
+    return Validation(np.nan_to_num(sums.pearson).tolist(), dead.tolist(), float(np.max(largest)), pictures)
+
+
+def _parts(examples: Sequence[Example]) -> Iterator[tuple[Rgb, Values]]:
+    for example in examples:
+        he, protein = example.he, example.protein
+        for part in Rect.sized(*protein.shape[1::-1]).cells(_PART_SIDE):
+            yield he[part.scaled(DOWNSCALE).slices], protein[part.slices].transpose(2, 0, 1).astype(np.float32)
+
+
+def _picture(he: Rgb, true: Values, predicted: Values) -> Rgb:
+    corner = Rect.sized(_PICTURE_SIDE, _PICTURE_SIDE).slices
+    small = cv2.resize(he, true.shape[:0:-1], interpolation=cv2.INTER_AREA)[corner]
+    rows = [np.hstack(list(np.nan_to_num(values[:, *corner]))) for values in (true, predicted)]
+    return np.hstack([np.vstack([small, small]), np.dstack([(255 * np.vstack(rows)).round().astype(np.uint8)] * 3)])

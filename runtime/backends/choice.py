@@ -121,7 +121,7 @@ def start(name: str, request: Request, shape: tuple[int, int]) -> Runner:
 
 def largest_tile(model: ModelFile, gpus: Sequence[driver.Gpu]) -> int:
     """The default tile, or a smaller one whose lanes fit the smallest of `gpus`."""
-    if not gpus:
+    if not gpus or model.card.geometry.fixed_side:
         return DEFAULT_TILE
     budget = _USABLE_SHARE * min(gpu.memory_bytes for gpu in gpus) / LANES_PER_GPU
     # Beside the window that it has captured, a torch lane may hold a smaller one.

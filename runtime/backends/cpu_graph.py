@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from multivstain.runtime.backends.builder import END, Builder
-from multivstain.runtime.backends.graph import attributes_of
+from multivstain.runtime.backends.graph import PRODUCER, attributes_of
 
 # The operators down to an eighth of the size, and for each the positions of the nodes whose results it takes.
 _STEM: tuple[tuple[str, list[int]], ...] = (
@@ -33,14 +33,43 @@ _CHANNELS_FIRST, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 def reshape_for_cpu(model: onnx.ModelProto, stride: int) -> None:
     """Rewrite a float32 `model` in place, to the same values on windows that are multiples of `stride`.
 
-    A graph that starts in another way is left as it is.
+    A foreign graph is left as it is.
     """
-    graph = model.graph
-    stem, rest = graph.node[: len(_STEM)], graph.node[len(_STEM) :]
-    if stride % _STRIP_ROWS or not _is_known(stem, rest):
+    if model.producer_name != PRODUCER:
         return
+    graph = model.graph
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    image, new = graph.input[0].name, Builder("cpu/")
+    image, planar, new = graph.input[0].name, graph.node[1].output[0], Builder("cpu/")
+    stem, rest = graph.node[: len(_STEM)], graph.node[len(_STEM) :]
+    if not stride % _STRIP_ROWS and _is_known(stem, rest):
+        _in_strips(new, image, stem, constants)
+    else:
+        rest, plane = graph.node[2:], _as_one_plane(new, image)
+    for node in rest:
+        if node.input[0] == planar and node.op_type == "Resize":
+            _resized(new, image, constants[node.input[2]])
+        elif node.input[0] == planar:
+            weight, bias = (constants[name] for name in node.input[1:])
+            strides, pads = (np.array(attributes_of(node)[key]).reshape(-1, 2) * (1, 3) for key in ("strides", "pads"))
+            taps = weight.transpose(0, 2, 3, 1).reshape(len(weight), 1, weight.shape[2], -1)
+            new.add("Conv", plane, taps, bias, strides=strides.ravel().tolist(), pads=pads.ravel().tolist())
+        elif node.op_type == "DepthToSpace" and attributes_of(node) == {"blocksize": 2}:
+            _shuffled(new, node.input[0])
+        else:
+            new.nodes.append(node)
+            continue
+        new.name_last(node.output[0])
+    used = {name for node in new.nodes for name in node.input}
+    kept = [tensor for tensor in graph.initializer if tensor.name in used]
+    graph.CopyFrom(helper.make_graph(new.nodes, graph.name, graph.input, graph.output, kept + new.constants))
+
+
+def _as_one_plane(graph: Builder, rgb: str) -> str:
+    x = graph.add("Reshape", graph.add("Cast", rgb, to=TensorProto.FLOAT), np.array([1, 0, -1]))
+    return graph.add("Unsqueeze", x, np.array([1]))
+
+
+def _in_strips(new: Builder, image: str, stem: Sequence[onnx.NodeProto], constants: dict[str, NDArray[Any]]) -> None:
     strips = new.add("Div", new.add("Shape", image, start=1, end=2), np.array([_STRIP_ROWS]))
     stacked = new.add("Loop", new.add("Squeeze", strips), "", body=_strip_graph(image, stem, constants))
     # Strips × 1 × rows × columns × channels become one image.
@@ -49,18 +78,6 @@ def reshape_for_cpu(model: onnx.ModelProto, stride: int) -> None:
     )
     new.add("Transpose", joined, perm=_CHANNELS_FIRST)
     new.name_last(stem[-1].output[0])
-    for node in rest:
-        if node.input[0] == stem[1].output[0]:
-            _resized(new, image, constants[node.input[2]])
-            new.name_last(node.output[0])
-        elif node.op_type == "DepthToSpace" and attributes_of(node) == {"blocksize": 2}:
-            _shuffled(new, node.input[0])
-            new.name_last(node.output[0])
-        else:
-            new.nodes.append(node)
-    used = {name for node in new.nodes for name in node.input}
-    kept = [tensor for tensor in graph.initializer if tensor.name in used]
-    graph.CopyFrom(helper.make_graph(new.nodes, graph.name, graph.input, graph.output, kept + new.constants))
 
 
 def _is_known(stem: Sequence[onnx.NodeProto], rest: Sequence[onnx.NodeProto]) -> bool:
@@ -85,8 +102,7 @@ def _strip_graph(image: str, stem: Sequence[onnx.NodeProto], constants: dict[str
     # All but the first strip begin one output row early, so that padding spoils none of their own.
     start = body.add("Max", body.add("Sub", top, np.array([_SCALE])), np.array([0]))
     rows = body.add("Slice", image, start, body.add("Add", top, np.array([_STRIP_ROWS])), np.array([1]))
-    x = body.add("Reshape", body.add("Cast", rows, to=TensorProto.FLOAT), np.array([1, 0, -1]))
-    x = body.add("Unsqueeze", x, np.array([1]))
+    x = _as_one_plane(body, rows)
     x = body.add("Conv", x, _packed_first(first[0]), np.tile(first[1], 4), strides=[4, 12], pads=[1, 3, 0, 0])
     x = body.add("Conv", body.add("LeakyRelu", x, **leak), _packed_second(second[0]), second[1], pads=[1, 1, 0, 0])
     x = body.add("Conv", body.add("LeakyRelu", x, **leak), *third, **_HALVING)

@@ -121,7 +121,7 @@ def _plan(request: Request) -> bytes:
     parser = trt.OnnxParser(network, logger())
     if not parser.parse(prepared(request.model.graph, request.tail, half=card.float16_safe).SerializeToString()):
         raise BackendError(f"TensorRT cannot read the model: {parser.get_error(0)}\nChoose another --backend.")
-    least, most = card.geometry.stride + card.geometry.context, (1, request.most_side, request.most_side, 3)
+    least, most = card.geometry.least_side + card.geometry.context, (1, request.most_side, request.most_side, 3)
     profile = builder.create_optimization_profile()
     profile.set_shape(network.get_input(0).name, (1, least, least, 3), most, most)
     config = builder.create_builder_config()

@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from multivstain.runtime.backends.builder import Builder
 
+PRODUCER = "multi-v-stain"
 STAIN, CHECKSUM = "tail/stain", "tail/checksum"
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
@@ -31,9 +32,11 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 def typed(model: onnx.ModelProto, *, half: bool) -> onnx.ModelProto:
-    """A copy whose weights and arithmetic are all float16, or all float32."""
+    """A copy whose weights and arithmetic are all float16, or all float32. A foreign graph keeps its types."""
     result = onnx.ModelProto()
     result.CopyFrom(model)
+    if model.producer_name != PRODUCER:
+        return result
     graph, wanted = result.graph, TensorProto.FLOAT16 if half else TensorProto.FLOAT
     # A Resize's scales are float32 by definition.
     scales = {name for node in graph.node if node.op_type == "Resize" for name in node.input[1:]}

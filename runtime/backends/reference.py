@@ -13,10 +13,10 @@ from multivstain.slides.raster import Rgb
 TOLERANCE = 1 / 255
 
 
-def reference_window(tile: bytes, stride: int, shape: tuple[int, int]) -> Rgb:
+def reference_window(tile: bytes, side: int, shape: tuple[int, int]) -> Rgb:
     """The tile, repeated to a window of `shape`."""
-    pixels = np.frombuffer(tile, np.uint8).reshape(stride, stride, 3)
-    return np.tile(pixels, (shape[0] // stride, shape[1] // stride, 1))
+    pixels = np.frombuffer(tile, np.uint8).reshape(side, side, 3)
+    return np.tile(pixels, (shape[0] // side, shape[1] // side, 1))
 
 
 def check_lanes(backend: Backend, card: Card, tail: Tail, shape: tuple[int, int]) -> None:
@@ -32,7 +32,7 @@ def check_lanes(backend: Backend, card: Card, tail: Tail, shape: tuple[int, int]
     side = reference.kept // geometry.downscale
     expected = np.frombuffer(reference.output, "<f4").reshape(-1, side, side)[list(tail.channels)].clip(0, 1)
     rows, columns = ((length - geometry.context) // reference.kept for length in shape)
-    window = reference_window(reference.tile, geometry.stride, shape)
+    window = reference_window(reference.tile, geometry.least_side, shape)
     full_scale, rounding = (255, 0.5 / 255) if tail.uint8 else (1, 0)
 
     def check(lane: Lane) -> None:

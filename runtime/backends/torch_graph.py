@@ -17,6 +17,8 @@ _TYPES = {
     TensorProto.FLOAT16: torch.float16,
     TensorProto.UINT8: torch.uint8,
 }
+_LINEAR = {"mode": b"linear"}
+_NEAREST = {"mode": b"nearest", "coordinate_transformation_mode": b"asymmetric", "nearest_mode": b"floor"}
 
 
 def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, strides: list[int], pads: list[int]) -> Tensor:
@@ -45,10 +47,10 @@ def _depth_to_space(x: Tensor, *, blocksize: int) -> Tensor:
     return phases.reshape(batch, height * blocksize, width * blocksize, -1).permute(0, 3, 1, 2)
 
 
-def _resize(x: Tensor, _roi: None, scales: list[float], *, mode: bytes) -> Tensor:
-    if mode != b"linear":
-        raise BackendError(f"The torch back end does not know Resize in mode {mode.decode()}.\nUse --backend cpu.")
-    return functional.interpolate(x, scale_factor=scales[2:], mode="bilinear")
+def _resize(x: Tensor, _roi: None, scales: list[float], **attributes: bytes) -> Tensor:
+    if attributes not in (_LINEAR, _NEAREST):
+        raise BackendError("The torch back end does not know this kind of Resize.\nUse --backend cpu.")
+    return functional.interpolate(x, scale_factor=scales[2:], mode="bilinear" if attributes == _LINEAR else "nearest")
 
 
 # Inputs are positional and attributes are keywords, so an attribute that is not handled cannot be ignored.

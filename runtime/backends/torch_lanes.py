@@ -22,7 +22,7 @@ def _explained() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise BackendError(GPU_OUT_OF_MEMORY) from error
-    except (RuntimeError, TypeError) as error:
+    except (RuntimeError, TypeError, KeyError) as error:
         raise BackendError(f"torch failed: {error}\nUpdate the NVIDIA driver, or use --backend cpu.") from error
 
 

@@ -2,11 +2,15 @@
 
 import logging
 import random
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from multivstain.errors import MvsError
+from multivstain.files import file_digest
 from multivstain.tables import Row, read_table
+
+SPLITS = ("train", "valid", "test")
 
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -25,32 +29,47 @@ class Pair:
     patient: str
     he_mpp: float | None
 
+    @property
+    def hash(self) -> str:
+        """What a model's card knows the pair by."""
+        return file_digest(self.he)
+
 
 def read_pairs(table: Path) -> dict[str, list[Pair]]:
     """The pairs of "train", "valid" and "test". A table that validates on nothing lends training patients."""
     rows = read_table(table, required=("he", "protein", "patient"))
-    has_splits = any(row.text("split") for row in rows)
-    splits: dict[str, list[Pair]] = {"train": [], "valid": [], "test": []}
-    first_seen: dict[str | Path, tuple[str, int]] = {}
-    for row in rows:
-        split = _split_of(row) if has_splits else "train"
+    splits: dict[str, list[Pair]] = {name: [] for name in SPLITS}
+    given = given_splits(rows)
+    _refuse_two_sides(rows, given, lambda row: (row.file("he").resolve(), row.file("he").name))
+    for row, split in zip(rows, given, strict=True):
         pair = Pair(row.file("he"), row.file("protein"), row.text("patient").casefold(), row.number("he_mpp"))
-        for key, name in (
-            (pair.patient, f"patient {row.text('patient')}"),
-            (pair.he.resolve(), pair.he.name),
-        ):
-            other, line = first_seen.setdefault(key, (split, row.line))
-            if other != split:
-                raise row.error(
-                    f"{name} is in split {split} here, and in {other} on line {line}.\n"
-                    "Keep each patient in one split, or the scores will flatter the model."
-                )
-        splits[split].append(pair)
+        splits[split or "train"].append(pair)
     if not splits["train"]:
         raise MvsError(f"{table} has no training pairs.\nAdd rows, with the split train or with no split column.")
     if not splits["valid"]:
         splits["train"], splits["valid"] = _hold_out(splits["train"], table)
     return splits
+
+
+def given_splits(rows: Sequence[Row]) -> list[str]:
+    """Each row's split, or all empty if the table gives none."""
+    splits = [_split_of(row) for row in rows] if any(row.text("split") for row in rows) else [""] * len(rows)
+    _refuse_two_sides(rows, splits, lambda row: (row.text("patient").casefold(), f"patient {row.text('patient')}"))
+    return splits
+
+
+def _refuse_two_sides(
+    rows: Sequence[Row], splits: Sequence[str], known_as: Callable[[Row], tuple[Hashable, str]]
+) -> None:
+    first_seen: dict[Hashable, tuple[str, int]] = {}
+    for row, split in zip(rows, splits, strict=True):
+        key, name = known_as(row)
+        other, line = first_seen.setdefault(key, (split, row.line))
+        if other != split:
+            raise row.error(
+                f"{name} is in split {split} here, and in {other} on line {line}.\n"
+                "Keep each patient in one split, or the scores will flatter the model."
+            )
 
 
 def _split_of(row: Row) -> str:

@@ -1,0 +1,48 @@
+"""Pretrained weights from the Hugging Face hub, kept in its usual cache."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from multivstain.errors import MvsError
+
+ACP_ENCODER = "vgg19"
+
+_FILE = "model.safetensors"
+# A node without internet often drops packets silently, and must not sit waiting for them.
+_PATIENCE_S = 4
+
+
+def fetch_weights(names: Sequence[str] = ()) -> dict[str, Path]:
+    """Store the weights of these timm models, or else all that the default settings use."""
+    return {name: weights_file(name) for name in names or [ACP_ENCODER]}
+
+
+def weights_file(name: str) -> Path:
+    """The weights of the timm model `name`, downloaded if they are not yet stored."""
+    import huggingface_hub as hub
+
+    repository = _repository(name)
+    if isinstance(stored := hub.try_to_load_from_cache(repository, _FILE), str):
+        return Path(stored)
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, _FILE), timeout=_PATIENCE_S)
+        return Path(hub.hf_hub_download(repository, _FILE))
+    except Exception as error:  # The hub's errors, its HTTP library's and the disk's share no other base.
+        option = "" if name == ACP_ENCODER else f" --encoder {name}"
+        raise MvsError(
+            f"The pretrained weights {repository} are not stored here, and cannot be downloaded "
+            f"({type(error).__name__}).\nOn a machine with internet that shares this home folder or HF_HOME, run: "
+            f"mvs-doctor --fetch{option}"
+        ) from error
+
+
+def _repository(name: str) -> str:
+    if "." in name:
+        return f"timm/{name}"
+    if name.startswith("vgg"):
+        return f"timm/{name}.tv_in1k"
+    import timm
+
+    if not (config := timm.models.get_pretrained_cfg(name)) or not config.tag:
+        raise MvsError(f"timm has no pretrained model {name!r}.\nGive a name such as vgg16 or resnet18.")
+    return f"timm/{name}.{config.tag}"

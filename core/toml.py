@@ -1,0 +1,39 @@
+"""Reading a settings file as editors save it."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from multivstain.errors import MvsError
+from multivstain.tables import plain_name
+
+T = TypeVar("T")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """The keys come back in lower case, with underscores between words."""
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise MvsError(f"Cannot read {path}: {error.strerror}.\nCheck the path.") from error
+    except UnicodeDecodeError as error:
+        raise MvsError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise MvsError(
+            f"{path} is not TOML: {error}.\n"
+            "Write one key = value a line, with decimal points, and text and paths in 'single quotes'."
+        ) from error
+    plain = {plain_name(key): value for key, value in values.items()}
+    if len(plain) < len(values):
+        raise MvsError(f"{path} gives one setting twice, in different spellings.\nRemove one.")
+    return plain
+
+
+def as_struct(values: dict[str, Any], kind: type[T], *, source: str) -> T:
+    try:
+        return msgspec.convert(values, kind, strict=False)
+    except msgspec.ValidationError as error:
+        known = ", ".join(field.name for field in msgspec.structs.fields(kind))  # type: ignore[arg-type]
+        raise MvsError(f"{source}: {error}.\nCorrect it. The settings are {known}.") from error

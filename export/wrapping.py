@@ -1,0 +1,191 @@
+"""Another program's image-to-image ONNX model, given the input, output and card of one of ours."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+import onnx
+from msgspec import Meta
+from onnx import TensorProto, helper
+
+from multivstain.card import Card, Geometry, Marker, Positive, Training
+from multivstain.errors import ModelError
+from multivstain.export.verify import run_float32
+from multivstain.runtime.backends.builder import Builder
+from multivstain.runtime.backends.reference import TOLERANCE
+from multivstain.runtime.model_file import has_card
+from multivstain.slides.colours import marker_colours
+from multivstain.slides.synthetic import generate_section
+from multivstain.toml import as_struct, read_toml
+
+EXAMPLE = """\
+markers = ["CD3", "CD20"]
+input_mpp = 0.5
+input_range = [-1, 1]   # what the network takes for black and for white
+output_range = [-1, 1]  # what it gives for none and for full scale"""
+
+_INPUT, _OUTPUT = "wrapper/rgb", "wrapper/markers"
+# The first with Round, and with Clip's limits as inputs. Every back end's tail needs both.
+_LEAST_OPSET = 11
+# Enough for eight halvings.
+_STRIDE = 256
+_MOST_FIXED_SIDE = 4096
+_NATIVE_TOLERANCE = 0.02
+_LAYOUT_FIX = "Export it with one image input of 1 × 3 × H × W or 1 × H × W × 3."
+
+
+class Description(msgspec.Struct, forbid_unknown_fields=True):
+    """The two ranges have no default: a wrong one gives a plausible, wrong stain."""
+
+    markers: Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1)]
+    input_mpp: Positive
+    input_range: tuple[float, float]
+    output_range: tuple[float, float]
+    output_mpp: Positive | None = None
+    mean: tuple[float, float, float] = (0, 0, 0)
+    std: tuple[Positive, Positive, Positive] = (1, 1, 1)
+    channel_order: Literal["rgb", "bgr", "RGB", "BGR"] = "rgb"
+    size: Annotated[int, Meta(gt=0)] | None = None
+    size_step: Annotated[int, Meta(gt=0, le=1024)] = _STRIDE
+    output: str | None = None
+    note: str = "Another program's model, which Multi-V-Stain has not validated."
+
+    def __post_init__(self) -> None:
+        if len({name.casefold() for name in self.markers}) < len(self.markers):
+            raise ValueError("two markers have one name")
+        if self.input_range[0] == self.input_range[1] or self.output_range[0] == self.output_range[1]:
+            raise ValueError("a range has no width")
+
+
+def wrapped(source: Path, description: Path | None) -> tuple[onnx.ModelProto, Card]:
+    """The graph keeps its own types. It is run on generated tissue, and refused if the description does not fit."""
+    model = _load(source)
+    if description is None:
+        raise ModelError(f"{source} does not say what it stains.\nPass --card with a TOML file such as:\n{EXAMPLE}")
+    said = as_struct(read_toml(description), Description, source=str(description))
+    geometry = _geometry(said, _feed(model, said, source), description)
+    side = geometry.fixed_side or geometry.stride
+    dimensions = [side, side] if geometry.fixed_side else ["height", "width"]
+    model.graph.input.append(helper.make_tensor_value_info(_INPUT, TensorProto.UINT8, [1, *dimensions, 3]))
+    _finish(model, said, side, geometry, source)
+    _try_out(model, geometry, source)
+    colours = marker_colours(said.markers)
+    markers = tuple(Marker(*marker, 1.0, "intensity") for marker in zip(said.markers, colours, strict=True))
+    training = Training({"imported_from": "ONNX"}, 0, 0, ())
+    return model, Card(markers=markers, geometry=geometry, note=said.note, training=training, validation={})
+
+
+def _load(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf")
+        onnx.checker.check_model(model)
+        if next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")) < _LEAST_OPSET:
+            model = onnx.version_converter.convert_version(model, _LEAST_OPSET)
+    except Exception as error:  # onnx passes on protobuf's, its checker's and the disk's errors.
+        raise ModelError(f"Cannot read {path}: {error}.\nExport it again, at opset {_LEAST_OPSET} or later.") from error
+    if has_card(model):
+        raise ModelError(f"{path} already has a model card.\nGive it to mvs-run as it is.")
+    # From version 4 on, weights need not be listed among the inputs.
+    model.ir_version = max(model.ir_version, 4)
+    return model
+
+
+def _feed(model: onnx.ModelProto, said: Description, source: Path) -> int | None:
+    """Replace the graph's input by nodes that make it from uint8 RGB. Returns the side that it insists on, if any."""
+    graph, weights = model.graph, {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in graph.input if value.name not in weights]
+    shape = [d.dim_value or None for d in inputs[0].type.tensor_type.shape.dim] if len(inputs) == 1 else []
+    if len(shape) != 4 or 3 not in (shape[1], shape[3]) or shape[0] not in (1, None, -1):
+        raise ModelError(f"{source} does not take one RGB image.\n{_LAYOUT_FIX}")
+    sides = {side if side and side > 0 else None for side in (shape[2:] if shape[1] == 3 else shape[1:3])}
+    if len(sides) > 1:
+        raise ModelError(f"{source} takes images of one size that is not square.\nExport it square, or of free size.")
+    new, (black, white) = Builder("wrapper/in/"), said.input_range
+    x = new.add("Cast", _INPUT, to=TensorProto.FLOAT)
+    if said.channel_order.lower() == "bgr":
+        x = new.add("Gather", x, np.array([2, 1, 0]), axis=3)
+    x = new.add("Mul", x, (white - black) / 255 / np.array(said.std, float))
+    x = new.add("Add", x, (black - np.array(said.mean, float)) / said.std)
+    if shape[1] == 3:
+        x = new.add("Transpose", x, perm=[0, 3, 1, 2])
+    new.add("Cast", x, to=inputs[0].type.tensor_type.elem_type)
+    new.name_last(inputs[0].name)
+    for index, node in enumerate(new.nodes):
+        graph.node.insert(index, node)
+    graph.initializer.extend(new.constants)
+    del graph.input[:]
+    return sides.pop()
+
+
+def _geometry(said: Description, own_side: int | None, description: Path) -> Geometry:
+    output_mpp, side = said.output_mpp or said.input_mpp, said.size or own_side
+    downscale = round(output_mpp / said.input_mpp)
+    if not math.isclose(downscale * said.input_mpp, output_mpp, rel_tol=1e-3) or (side or 0) % downscale:
+        raise ModelError(f"In {description}, an output pixel is no whole number of input pixels.\nCorrect output_mpp.")
+    if own_side not in (None, side) or (side or 0) > _MOST_FIXED_SIDE:
+        raise ModelError(
+            f"{description} gives the size {side}, which the graph or the limit of {_MOST_FIXED_SIDE} rules out.\n"
+            "Leave size out, or export the model again."
+        )
+    step = math.lcm(said.size_step, downscale)
+    return Geometry(
+        input_mpp=said.input_mpp,
+        output_mpp=output_mpp,
+        native_mpp=(said.input_mpp * (1 - _NATIVE_TOLERANCE), said.input_mpp * (1 + _NATIVE_TOLERANCE)),
+        stride=downscale if side else step * math.ceil(_STRIDE / step),
+        context_before=0,
+        context_after=0,
+        exact=False,
+        fixed_side=side,
+    )
+
+
+def _finish(model: onnx.ModelProto, said: Description, side: int, geometry: Geometry, source: Path) -> None:
+    """Replace the graph's outputs by one of 1 × markers × h × w, in 0 to 1."""
+    graph = model.graph
+    names = [value.name for value in graph.output]
+    if (name := said.output or (names[0] if len(names) == 1 else None)) not in names or name is None:
+        raise ModelError(f"{source} has the outputs {', '.join(names)}.\nName one in the card, as output = 'NAME'.")
+    graph.output.sort(key=lambda value: value.name != name)
+    shape, count, small = _run(model, (side, side), source).shape, len(said.markers), side // geometry.downscale
+    if shape not in ((count, small, small), (small, small, count)):
+        raise ModelError(
+            f"For {side} px, {source} gives the shape {shape}, and its card implies {(count, small, small)}.\n"
+            "Correct markers or output_mpp. A network that cuts a margin off must pad it back."
+        )
+    new, (none, full) = Builder("wrapper/out/"), said.output_range
+    x = new.add("Cast", name, to=TensorProto.FLOAT)
+    if shape[0] != count:
+        x = new.add("Transpose", x, perm=[0, 3, 1, 2])
+    new.add("Mul", new.add("Add", x, np.array(-float(none))), np.array(1 / (full - none)))
+    new.name_last(_OUTPUT)
+    graph.node.extend(new.nodes)
+    graph.initializer.extend(new.constants)
+    del graph.output[:]
+    graph.output.append(helper.make_tensor_value_info(_OUTPUT, TensorProto.FLOAT, [1, count, None, None]))
+
+
+def _try_out(model: onnx.ModelProto, geometry: Geometry, source: Path) -> None:
+    shape = (geometry.fixed_side,) * 2 if geometry.fixed_side else (geometry.stride, 3 * geometry.stride)
+    image = generate_section(*shape[::-1], seed=1).rgb
+    first, second = _run(model, shape, source), run_float32(model, [image, image])[1]
+    if first.shape[1:] != tuple(side // geometry.downscale for side in shape):
+        raise ModelError(f"The output of {source} does not grow with its input.\nGive its size in the card.")
+    if not (np.abs(first - 0.5) <= 1).mean() > 0.8 or not np.isfinite(first).all():
+        raise ModelError(
+            f"On generated tissue {source} gives {first.min():.3g} to {first.max():.3g} of its full scale.\n"
+            "Correct input_range, mean, std and output_range in the card."
+        )
+    if np.abs(first - second).max() > TOLERANCE:
+        raise ModelError(f"{source} gives a different stain each time.\nExport it without dropout or noise.")
+
+
+def _run(model: onnx.ModelProto, shape: tuple[int, ...], source: Path) -> np.typing.NDArray[np.float32]:
+    try:
+        return run_float32(model, [generate_section(*shape[::-1], seed=1).rgb])[0]
+    except Exception as error:  # ONNX Runtime's errors share no other base.
+        raise ModelError(
+            f"{source} fails on {shape[0]} × {shape[1]} px: {error}\nGive the size or size_step it needs in the card."
+        ) from error

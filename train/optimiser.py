@@ -1,0 +1,63 @@
+"""The translator's optimiser, and its schedule."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from multivstain.train.settings import Settings
+
+PAPER_BETAS = (0.5, 0.999)
+
+_WARMING_SHARE, _COOLING_SHARE = 0.05, 0.7
+_WEIGHT_DECAY = 0.05
+# Muon's steps have a fixed spectral size, and want a larger rate than AdamW's.
+_MUON_RATE = 5
+
+
+class Optimiser:
+    """The rate depends on the step alone, so a schedule has no state to resume."""
+
+    def __init__(self, module: nn.Module, settings: Settings) -> None:
+        self._settings, rate = settings, settings.learning_rate
+        parameters = list(module.parameters())
+        # Muon takes matrices, so it is given a flat view of each convolution between hidden layers.
+        hidden = [p for p in parameters if settings.optimiser == "muon" and p.ndim == 4 and min(p.shape[:2]) >= 16]
+        self._views = {p: _flat(p.detach()) for p in hidden}
+        rest = [p for p in parameters if p not in self._views]
+        self._optimisers: list[torch.optim.Optimizer]
+        if settings.optimiser == "adam":
+            self._optimisers = [torch.optim.Adam(rest, rate, PAPER_BETAS, fused=True)]
+        else:
+            groups = [
+                {"params": [p for p in rest if p.ndim > 1], "weight_decay": _WEIGHT_DECAY},
+                {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0},
+            ]
+            self._optimisers = [torch.optim.AdamW(groups, rate, (0.9, 0.99), fused=True)]
+        if hidden:
+            self._optimisers.append(torch.optim.Muon(list(self._views.values()), _MUON_RATE * rate, _WEIGHT_DECAY))
+
+    def step(self, step: int) -> None:
+        for parameter, view in self._views.items():
+            view.grad = None if parameter.grad is None else _flat(parameter.grad)
+        for optimiser in self._optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = optimiser.defaults["lr"] * self._share_of_peak(step)
+            optimiser.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {type(optimiser).__name__: optimiser.state_dict() for optimiser in self._optimisers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for optimiser in self._optimisers:
+            optimiser.load_state_dict(state[type(optimiser).__name__])
+
+    def _share_of_peak(self, step: int) -> float:
+        if self._settings.optimiser == "adam":
+            return 1.0
+        steps = self._settings.steps
+        return min(1.0, step / (_WARMING_SHARE * steps), (steps + 1 - step) / (_COOLING_SHARE * steps))
+
+
+def _flat(channels_last: Tensor) -> Tensor:
+    return channels_last.permute(0, 2, 3, 1).view(len(channels_last), -1)

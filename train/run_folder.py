@@ -1,0 +1,119 @@
+"""A run's folder: what it holds, and whether a run in it may start or go on."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import msgspec
+
+from multivstain.errors import MvsError
+from multivstain.files import check_replaceable, written_whole
+from multivstain.toml import read_toml
+from multivstain.train.checkpoint import load_checkpoint
+from multivstain.train.settings import Settings, option_of
+
+_ANEW = "or start anew, in another folder or with --overwrite."
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best.pt"
+
+    @property
+    def last(self) -> Path:
+        return self.path / "last.pt"
+
+    @property
+    def settings(self) -> Path:
+        return self.path / "settings.toml"
+
+    @property
+    def curves(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def examples(self) -> Path:
+        return self.path / ".examples"
+
+    def of_marker(self, index: int) -> "RunFolder":
+        return RunFolder(self.path / f"marker-{index + 1}")
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other runs out, and clear away scratch files: also those that a killed run left."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise MvsError(
+                f"Another run is training in {self.path}.\nWait for it, or choose another folder."
+            ) from error
+        with lock:
+            try:
+                self._clear_scratch()
+                yield
+            finally:
+                self._clear_scratch()
+
+    def check(self, settings: Settings, *, overwrite: bool, resume: bool) -> None:
+        """An unfinished run goes on if its settings are the same. A finished one is replaced only on request."""
+        inputs = [Path(settings.init)] if settings.init else []
+        if overwrite and resume:
+            raise MvsError("--overwrite starts anew, and --resume goes on.\nGive only one of them.")
+        written = [p for folder in (self, *self._members()) for p in (folder.best, folder.last) if p.exists()]
+        if not overwrite and written and self.settings.exists() and (resume or not self._finished()):
+            kept = read_toml(self.settings)
+            for name, value in msgspec.structs.asdict(settings).items():
+                if kept.get(name, value) != value:
+                    raise MvsError(
+                        f"{self.path} holds a run with {option_of(name)} {kept[name]}, and not {value}.\n"
+                        f"Go on with --resume and no other setting, {_ANEW}"
+                    )
+            return
+        for path in written:
+            check_replaceable(path, overwrite=overwrite, inputs=inputs)
+
+    def begin(self, settings: Settings, *, overwrite: bool) -> None:
+        """Nothing of a replaced run may stay, or it could be taken for part of the new one."""
+        if overwrite:
+            for folder in (self, *self._members()):
+                folder.last.unlink(missing_ok=True)
+                folder.best.unlink(missing_ok=True)
+                for events in folder.curves.glob("events.out.tfevents.*"):
+                    events.unlink()
+        with written_whole(self.settings, overwrite=True) as partial:
+            partial.write_bytes(msgspec.toml.encode(settings))
+
+    def state(self, data: str) -> dict[str, Any] | None:
+        """What last.pt says of its run, which must have had the same `data`."""
+        if not self.last.exists():
+            return None
+        run = load_checkpoint(self.last).run
+        if run is None or run["data"] != data:
+            raise MvsError(f"{self.last} was trained on other pairs, or they have changed.\nRestore them, {_ANEW}")
+        return run
+
+    def note(self) -> str:
+        """That of the run which is going on, if any."""
+        kept = (folder.last for folder in (self, *self._members()) if folder.last.exists())
+        return next((load_checkpoint(path).card.note for path in kept), "")
+
+    def _finished(self) -> bool:
+        return self.last.exists() and not (load_checkpoint(self.last).run or {}).get("learner")
+
+    def _members(self) -> list["RunFolder"]:
+        return [RunFolder(path) for path in self.path.glob("marker-[0-9]*")]
+
+    def _clear_scratch(self) -> None:
+        shutil.rmtree(self.examples, ignore_errors=True)
+        for folder in (self, *self._members()):
+            for partial in folder.path.glob("*.pt.*.partial"):
+                partial.unlink()

@@ -1,0 +1,75 @@
+"""The processes that `torchrun` started for one run. A process that was started alone is a team of one."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from multivstain.errors import MvsError
+
+T = TypeVar("T")
+
+# The others wait while the leader reads a cohort's images or downloads weights.
+_PATIENCE = timedelta(hours=2)
+
+
+@dataclass(frozen=True)
+class Team:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def once(self, work: Callable[[], T]) -> T:
+        """The leader does the work, and all get its result or its error."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.leads:
+            try:
+                outcome = [work()]
+            except MvsError as error:
+                outcome = [error]
+        distributed.broadcast_object_list(outcome, device=self.device)
+        if isinstance(outcome[0], MvsError):
+            raise outcome[0]
+        return outcome[0]  # type: ignore[no-any-return]
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Over the team, in place."""
+        if self.size > 1:
+            distributed.all_reduce(values)
+            values /= self.size
+        return values
+
+    def average_gradients(self, parameters: Iterable[Tensor]) -> None:
+        if self.size > 1:
+            gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+            means = self.mean(torch.cat([gradient.flatten() for gradient in gradients]))
+            for gradient, mean in zip(gradients, means.split([g.numel() for g in gradients]), strict=True):
+                gradient.copy_(mean.view(gradient.shape))
+
+
+@contextmanager
+def joined_team() -> Iterator[Team]:
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    if not distributed.is_available() or not distributed.is_torchelastic_launched():
+        yield Team(device)
+        return
+    distributed.init_process_group("nccl" if on_gpu else "gloo", timeout=_PATIENCE)
+    try:
+        yield Team(device, distributed.get_rank(), distributed.get_world_size())
+    finally:
+        distributed.destroy_process_group()
