@@ -1,0 +1,23 @@
+"""Light as absorbance, by Beer and Lambert's law, and the dyes that it is made of."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from multivstain.slides.raster import Rgb
+
+# Each dye's absorbance of red, green and blue, from Ruifrok and Johnston (2001).
+HAEMATOXYLIN = (0.65, 0.70, 0.29)
+EOSIN = (0.07, 0.99, 0.11)
+
+_ABSORBANCE = -np.log(np.arange(256, dtype=np.float32).clip(min=1) / 255)
+_UNMIXING = np.linalg.pinv(np.array([HAEMATOXYLIN, EOSIN], np.float32))
+
+
+def absorbance(rgb: Rgb) -> NDArray[np.float32]:
+    """−ln(I / 255) of each channel."""
+    return np.asarray(_ABSORBANCE.take(rgb), np.float32)
+
+
+def haematoxylin(rgb: Rgb) -> NDArray[np.float32]:
+    """Its amount in each pixel of an H&E image."""
+    return np.asarray(absorbance(rgb) @ _UNMIXING[:, 0], np.float32).clip(min=0)

@@ -1,0 +1,1 @@
+"""From raw IMC and H&E slides to the pairs that training reads."""

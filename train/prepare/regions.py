@@ -1,0 +1,146 @@
+"""One region, from its raw files to aligned images and a picture by which to judge them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from multivstain.geometry import Rect
+from multivstain.slides.absorbance import haematoxylin
+from multivstain.slides.images import write_png
+from multivstain.slides.matching import LEAST_OVERLAP, Image
+from multivstain.slides.opening import open_he
+from multivstain.slides.pixel_size import check_fine_enough, checked_mpp
+from multivstain.slides.raster import Raster, Rgb
+from multivstain.slides.registration import Match, Registration, covered_part, placed_he
+from multivstain.train.prepare.imc import NeverAcquiredError, Pixels, without_hot_pixels
+from multivstain.train.prepare.panel import Channel, positions
+from multivstain.train.prepare.sources import Source
+from multivstain.train.translator import GEOMETRY
+
+_IMC_MPP = 1.0
+_LEAST_SIDE = 16
+_OVERLAY_SIDES = (384, 1024)
+
+
+@dataclass(frozen=True)
+class Region:
+    """`problem` says why it was set aside, and `report` is its line of alignment.csv."""
+
+    source: Source
+    name: str
+    problem: str | None
+    report: dict[str, object]
+    mpp: float = _IMC_MPP
+    # Whether its values are 8-bit, or floats up to 1.
+    looks_scaled: bool = False
+
+    @property
+    def he(self) -> str:
+        return f"he/{self.name}.png"
+
+    @property
+    def counts(self) -> str:
+        return f"{self.name}.npy"
+
+
+def align(source: Source, name: str, markers: Sequence[Channel], nuclear: Sequence[Channel], folder: Path) -> Region:
+    """Write the overlay and, unless the region is set aside, its H&E and its markers' counts."""
+    if source.hint.word == "reject":
+        return Region(source, name, "rejected by its hint", {})
+    try:
+        pixels = source.acquisition.read()
+    except NeverAcquiredError as error:
+        return Region(source, name, str(error), {})
+    values, nuclei = _planes(pixels, markers, source), _planes(pixels, nuclear, source).sum(axis=0, dtype=np.float32)
+    if min(nuclei.shape) < _LEAST_SIDE:
+        return Region(source, name, f"smaller than {_LEAST_SIDE} px", {})
+    row, given = source.row, source.row.number("imc_mpp")
+    mpp = checked_mpp((pixels.mpp or _IMC_MPP,) * 2, given, name=str(source.acquisition), option="the column imc_mpp")[
+        0
+    ]
+    field_um = (nuclei.shape[1] * mpp, nuclei.shape[0] * mpp) if source.hint.word == "aligned" else None
+    with open_he(source.he, row.number("he_mpp"), field_um=field_um) as levels:
+        check_fine_enough(levels[0].mpp, GEOMETRY.input_mpp, name=str(source.he), option="the column he_mpp")
+        match, problem = _located(Registration(nuclei, mpp, levels), source, levels[0], mpp)
+        part = covered_part(levels[0], match.placement, nuclei.shape, mpp)
+        if not problem and (not part or part.area < LEAST_OVERLAP / 2 * nuclei.size):
+            problem = "mostly outside the H&E"
+        if problem == "no match" and not np.ptp(nuclei):
+            problem = "no nuclear signal"
+        overlay = f"overlays/{name}.png"
+        write_png(folder / overlay, _overlay(levels, match, nuclei, mpp))
+        report = _report(match, levels[0], nuclei.shape, mpp) | {"overlay": overlay}
+        if problem:
+            return Region(source, name, problem, report)
+        looks_scaled = not pixels.raw and (values.dtype == np.uint8 or (values.dtype.kind == "f" and values.max() <= 1))
+        kept = {"kept_left": part.left, "kept_top": part.top, "kept_width": part.width, "kept_height": part.height}
+        region = Region(source, name, None, report | kept, mpp, bool(looks_scaled))
+        write_png(folder / region.he, _he_of(part, levels, match, mpp))
+    np.save(folder / region.counts, values[:, *part.slices])
+    return region
+
+
+def _planes(pixels: Pixels, channels: Sequence[Channel], source: Source) -> NDArray[Any]:
+    planes = pixels.values[positions(channels, pixels.channels, str(source.acquisition))]
+    return np.stack([without_hot_pixels(plane) for plane in planes]) if pixels.raw else planes
+
+
+def _located(registration: Registration, source: Source, he: Raster, mpp: float) -> tuple[Match, str | None]:
+    hint, he_to_um = source.hint, np.diag([*he.mpp, 1])
+    if hint.word == "aligned":
+        stretch = np.array([he.extent.width, he.extent.height]) * he.mpp / registration.size_um
+        guess = np.diag([*stretch, 1])
+    elif hint.imc_to_he is not None:
+        guess = he_to_um @ hint.imc_to_he @ np.diag([1 / mpp, 1 / mpp, 1])
+    else:
+        match = registration.search(hint.centre and (hint.centre[0] * he.mpp[0], hint.centre[1] * he.mpp[1]))
+        return match, None if hint.word == "accept" and match.agreement.score > 0 else match.problem
+    stretch = np.linalg.svd(guess[:2, :2])[1]
+    if not (stretch.min() > 0.75 and stretch.max() < 1.33):
+        raise source.row.error(
+            f"by its hint, a µm of IMC would be {stretch.min():.2g} to {stretch.max():.2g} µm of H&E.\n"
+            "Check the hint, he_mpp and imc_mpp. Coordinates are pixels of each image at full size."
+        )
+    return registration.from_guess(guess, refine=hint.word == ""), None
+
+
+def _he_of(part: Rect, levels: Sequence[Raster], match: Match, mpp: float) -> Rgb:
+    scale = mpp / GEOMETRY.input_mpp
+    from_part = np.array([[1, 0, part.left * mpp], [0, 1, part.top * mpp], [0, 0, 1]])
+    shape = round(part.height * scale), round(part.width * scale)
+    return placed_he(levels, match.placement @ from_part, shape, GEOMETRY.input_mpp)
+
+
+def _report(match: Match, he: Raster, shape: tuple[int, ...], mpp: float) -> dict[str, object]:
+    affine = (np.diag([1 / he.mpp[0], 1 / he.mpp[1], 1]) @ match.placement @ np.diag([mpp, mpp, 1]))[:2]
+    x, y = affine @ (shape[1] / 2, shape[0] / 2, 1)
+    return {
+        "score": round(match.agreement.score, 1),
+        "score_needed": round(match.needed, 1),
+        "next_best_score": round(match.rival, 1),
+        "correlation": round(match.agreement.correlation, 3),
+        "centre_x": round(float(x), 1),
+        "centre_y": round(float(y), 1),
+        "angle": round(float(np.degrees(np.arctan2(-affine[0, 1], affine[1, 1]))), 1),
+        "mirrored": int(np.linalg.det(affine[:, :2]) < 0),
+        "affine": "[" + " ".join(f"{value:.7g}" for value in affine.ravel()) + "]",
+    }
+
+
+def _overlay(levels: Sequence[Raster], match: Match, nuclei: Image, mpp: float) -> Rgb:
+    """The H&E, and beside it its haematoxylin in magenta under the IMC's nuclei in green. Where they agree is white."""
+    zoom = float(np.clip(max(nuclei.shape), *_OVERLAY_SIDES)) / max(nuclei.shape)
+    height, width = (max(1, round(side * zoom)) for side in nuclei.shape)
+    he = placed_he(levels, match.placement, (height, width), mpp / zoom)
+
+    def stretched(image: Any) -> NDArray[np.uint8]:
+        low, high = np.percentile(image, [10, 99])
+        return np.asarray(255 * np.clip((image - low) / max(high - low, 1e-6), 0, 1), np.uint8)
+
+    magenta, green = stretched(haematoxylin(he)), stretched(cv2.resize(nuclei, (width, height)))
+    return np.hstack([he, np.dstack([magenta, green, magenta])])
