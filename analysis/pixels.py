@@ -48,6 +48,11 @@ class PixelSums:
         return xy / np.sqrt(np.where(self.predicted_varies & self.true_varies, xx * yy, np.nan))
 
     @property
+    def mse(self) -> Floats:
+        count, _, _, xx, yy, xy = self.sums
+        return np.asarray(((xx - 2 * xy + yy) / count).clip(min=0))
+
+    @property
     def _moments(self) -> tuple[Floats, Floats, Floats]:
         x, y, xx, yy, xy = self.sums[1:] / self.sums[0]
         return xx - x * x, yy - y * y, xy - x * y

@@ -33,7 +33,7 @@ def main(pairs: Path, model: str, checkpoint: Path | None, split: str) -> None:
     if checkpoint:
         ways["checkpoint"] = partial(translate, load_checkpoint(checkpoint).translator)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        examples = store_examples(read_pairs(pairs)[split], card.markers, card.geometry, Path(folder, split))
+        examples = store_examples(read_pairs(pairs)[split], card.markers, Path(folder, split))
         for name, way in ways.items():
             sums = (PixelSums.of(way(each.he).clip(0, 1), each.protein.transpose(2, 0, 1)) for each in examples)
             scores = sum(sums, PixelSums.none()).pearson

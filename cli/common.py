@@ -20,9 +20,19 @@ class Outcome(NamedTuple):
     failed: bool = False
 
 
-_IN_TRAIN_EXTRA = ("filelock", "huggingface_hub", "readimc", "safetensors", "skimage", "tensorboard", "timm", "torch")
+# What the extras train and analysis install. Each holds all that its commands import.
+_OPTIONAL = {
+    *("filelock", "huggingface_hub", "jinja2", "matplotlib", "readimc", "safetensors", "scipy", "skimage"),
+    *("tensorboard", "timm", "torch"),
+}
 
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what is already there.")
+
+
+def names(text: str) -> list[str]:
+    if not (found := [name.strip() for name in text.split(",") if name.strip()]):
+        raise ValueError("it names nothing")
+    return found
 
 
 def one_of(*choices: str) -> click.Choice[str]:
@@ -51,10 +61,11 @@ def command(function: Callable[..., Outcome]) -> click.Command:
         except MemoryError as error:
             raise click.ClickException("Out of memory.\nClose other programs, or work in smaller pieces.") from error
         except ModuleNotFoundError as error:
-            if error.name not in _IN_TRAIN_EXTRA:
+            if error.name not in _OPTIONAL:
                 raise
+            extra = "analysis" if ".eval" in function.__module__ else "train"
             raise click.ClickException(
-                f'This command needs {error.name}.\nIn the project\'s folder, run: pip install ".[train]"'
+                f'This command needs {error.name}.\nIn the project\'s folder, run: pip install ".[{extra}]"'
             ) from error
         click.echo(msgspec.json.encode(outcome.result, enc_hook=str) if as_json else outcome.text)
         if outcome.failed:

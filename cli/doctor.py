@@ -7,7 +7,9 @@ from multivstain.cli.common import Outcome, command
 
 @command
 @click.option("--model", default="demo", metavar="FILE|demo", help="The model to check and time.")
-@click.option("--fetch", is_flag=True, help="Only store the pretrained weights that training needs, for offline use.")
+@click.option(
+    "--fetch", is_flag=True, help="Only store the pretrained weights that training and FID need, for offline use."
+)
 @click.option("--encoder", multiple=True, metavar="NAME", help="With --fetch, this timm model instead of the default.")
 def main(model: str, fetch: bool, encoder: tuple[str, ...]) -> Outcome:
     """Show versions and devices, check and time each back end, and say how to install what is missing."""

@@ -5,13 +5,7 @@ from typing import Any
 
 import click
 
-from multivstain.cli.common import Outcome, command, overwrite_option
-
-
-def names(text: str) -> list[str]:
-    if not (found := [name.strip() for name in text.split(",") if name.strip()]):
-        raise ValueError("it names nothing")
-    return found
+from multivstain.cli.common import Outcome, command, names, overwrite_option
 
 
 @command

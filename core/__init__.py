@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from multivstain.runtime.staining import stain
     from multivstain.slides.stained import open_stained as open
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["MvsError", "__version__", "load_model", "open", "stain"]
 
 _LAZY = {

@@ -125,6 +125,21 @@ class Card(Struct, frozen=True, kw_only=True):
     def marker_names(self) -> list[str]:
         return [marker.name for marker in self.markers]
 
+    def describe_validation(self) -> str:
+        """How far each marker can be trusted, in a few lines."""
+        names = {
+            "pearson": "Pearson r",
+            "colour_pearson": "r of colour alone",
+            "cell_auc": "per-cell AUC",
+            "density_r": "r of cell densities",
+        }
+        lines = []
+        for marker in self.marker_names:
+            known = {name: self.validation.get(key, {}).get(marker) for key, name in names.items()}
+            figures = ", ".join(f"{name} {value:.2f}" for name, value in known.items() if value is not None)
+            lines.append(f"  {marker}: {figures or 'never validated'}")
+        return "\n".join(["On held-out pairs, as the model's card records:", *lines])
+
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
 

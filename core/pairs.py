@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from multivstain.errors import MvsError
@@ -28,6 +28,14 @@ class Pair:
     protein: Path
     patient: str
     he_mpp: float | None
+    # For the optional columns.
+    row: Row | None = field(default=None, compare=False)
+
+    def text(self, column: str) -> str:
+        return self.row.text(column) if self.row else ""
+
+    def file(self, column: str) -> Path | None:
+        return self.row.file(column) if self.row and self.row.text(column) else None
 
     @property
     def hash(self) -> str:
@@ -35,15 +43,17 @@ class Pair:
         return file_digest(self.he)
 
 
-def read_pairs(table: Path) -> dict[str, list[Pair]]:
+def read_pairs(table: Path, *, to_train: bool = True) -> dict[str, list[Pair]]:
     """The pairs of "train", "valid" and "test". A table that validates on nothing lends training patients."""
     rows = read_table(table, required=("he", "protein", "patient"))
     splits: dict[str, list[Pair]] = {name: [] for name in SPLITS}
     given = given_splits(rows)
     _refuse_two_sides(rows, given, lambda row: (row.file("he").resolve(), row.file("he").name))
     for row, split in zip(rows, given, strict=True):
-        pair = Pair(row.file("he"), row.file("protein"), row.text("patient").casefold(), row.number("he_mpp"))
+        pair = Pair(row.file("he"), row.file("protein"), row.text("patient").casefold(), row.number("he_mpp"), row)
         splits[split or "train"].append(pair)
+    if not to_train and len({pair.patient for pair in splits["train"]}) < 2:
+        return splits
     if not splits["train"]:
         raise MvsError(f"{table} has no training pairs.\nAdd rows, with the split train or with no split column.")
     if not splits["valid"]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from multivstain.errors import MvsError
 
 ACP_ENCODER = "vgg19"
+FID_ENCODER = "inception_v3.tv_in1k"
 
 _FILE = "model.safetensors"
 # A node without internet often drops packets silently, and must not sit waiting for them.
@@ -14,7 +15,7 @@ _PATIENCE_S = 4
 
 def fetch_weights(names: Sequence[str] = ()) -> dict[str, Path]:
     """Store the weights of these timm models, or else all that the default settings use."""
-    return {name: weights_file(name) for name in names or [ACP_ENCODER]}
+    return {name: weights_file(name) for name in names or [FID_ENCODER, ACP_ENCODER]}
 
 
 def weights_file(name: str) -> Path:
@@ -28,7 +29,7 @@ def weights_file(name: str) -> Path:
         hub.get_hf_file_metadata(hub.hf_hub_url(repository, _FILE), timeout=_PATIENCE_S)
         return Path(hub.hf_hub_download(repository, _FILE))
     except Exception as error:  # The hub's errors, its HTTP library's and the disk's share no other base.
-        option = "" if name == ACP_ENCODER else f" --encoder {name}"
+        option = "" if name in (ACP_ENCODER, FID_ENCODER) else f" --encoder {name}"
         raise MvsError(
             f"The pretrained weights {repository} are not stored here, and cannot be downloaded "
             f"({type(error).__name__}).\nOn a machine with internet that shares this home folder or HF_HOME, run: "

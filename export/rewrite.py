@@ -16,9 +16,10 @@ from multivstain import __version__
 from multivstain.card import Geometry
 from multivstain.runtime.backends.builder import END, Builder
 from multivstain.runtime.backends.graph import PRODUCER
+from multivstain.slides.pair_images import DOWNSCALE
 from multivstain.train.networks import Network, members_of
 from multivstain.train.residual import GREY, Ascent, Descent, Normed, Residual
-from multivstain.train.translator import DOWNSCALE, IMAGE_FED, LEAK, Down, Output, Translator, Up
+from multivstain.train.translator import IMAGE_FED, LEAK, Down, Output, Translator, Up
 
 Array = NDArray[np.float64]
 

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from multivstain.card import Card, parse_card
 from multivstain.errors import ModelError
+from multivstain.files import written_whole
 
 _CARD_KEY = "multivstain.card"
 
@@ -32,6 +33,14 @@ class ModelFile:
 
 def attach_card(graph: onnx.ModelProto, card: Card) -> None:
     onnx.helper.set_model_props(graph, {_CARD_KEY: card.to_json()})
+
+
+def store_validation(file: ModelFile, validation: dict[str, dict[str, float]]) -> None:
+    """Replace the figures in the file. The rest of its card stays as stored, and so does its hash."""
+    card = json.loads(_card_text(file.graph)) | {"validation": validation}
+    onnx.helper.set_model_props(file.graph, {_CARD_KEY: json.dumps(card, allow_nan=False)})
+    with written_whole(file.path.resolve(), overwrite=True) as partial:
+        partial.write_bytes(file.graph.SerializeToString())
 
 
 def has_card(graph: onnx.ModelProto) -> bool:

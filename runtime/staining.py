@@ -118,6 +118,7 @@ def stain(
             source_mpp=opened.mpp,
             stained_mm2=job.mask.pixel_count * output_mpp[0] * output_mpp[1] / 1e6,
             markers=tuple(model.card.markers[channel] for channel in setup.request.tail.channels),
+            validation=model.card.validation,
         )
         _write(partial, Metadata(provenance, job.dtype, output_mpp, job.mask), job, runner, workers, progress=progress)
     return Summary(
@@ -152,6 +153,7 @@ def stain_all(
         check_replaceable(output, overwrite=overwrite, inputs=map(Path, slides))
     if model.card.note:
         log.info("%s", model.card.note)
+    log.info("%s", model.card.describe_validation())
     return [
         stain(slide, model, output, overwrite=overwrite, **options)
         for slide, output in zip(slides, outputs, strict=True)

@@ -8,6 +8,9 @@ from multivstain.slides.raster import Rgb
 # Each dye's absorbance of red, green and blue, from Ruifrok and Johnston (2001).
 HAEMATOXYLIN = (0.65, 0.70, 0.29)
 EOSIN = (0.07, 0.99, 0.11)
+DAB = (0.27, 0.57, 0.78)
+# As scikit-image has it, from Landini's colour deconvolution for ImageJ.
+FAST_RED = (0.21, 0.85, 0.48)
 
 _ABSORBANCE = -np.log(np.arange(256, dtype=np.float32).clip(min=1) / 255)
 _UNMIXING = np.linalg.pinv(np.array([HAEMATOXYLIN, EOSIN], np.float32))

@@ -1,9 +1,10 @@
 """The display colour of each marker."""
 
 import colorsys
+import re
 from collections.abc import Sequence
 
-_NUCLEAR = ("dapi", "dna", "hoechst")
+_NUCLEAR = re.compile(r"dna|dapi|hoechst|iridium|ir19[13]$|19[13]ir", re.IGNORECASE)
 _BLUE = "#0050FF"
 _DISTINCT = (
     "#00FF00",
@@ -22,10 +23,14 @@ def marker_colours(names: Sequence[str]) -> list[str]:
     """Blue for the first nuclear stain, as is the custom, and a different colour for each other marker."""
     colours = [*_DISTINCT, *(_by_golden_angle(index) for index in range(len(names)))]
     for index, name in enumerate(names):
-        if name.casefold().startswith(_NUCLEAR):
+        if is_nuclear(name):
             colours.insert(index, _BLUE)
             break
     return colours[: len(names)]
+
+
+def is_nuclear(name: str) -> bool:
+    return bool(_NUCLEAR.match(name))
 
 
 def as_rgb(colour: str) -> tuple[int, int, int]:

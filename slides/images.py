@@ -18,6 +18,8 @@ from multivstain.card import FORMAT, Marker
 from multivstain.errors import SlideError
 from multivstain.slides.raster import Mpp, Rgb
 
+OME_SUFFIXES = (".ome.tif", ".ome.tiff")
+
 _UM_PER_UNIT = {"nm": 1e-3, "µm": 1.0, "μm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
 _SCALING_NAMESPACE = "multivstain/scaling"
 
@@ -48,12 +50,15 @@ def read_array(path: Path) -> NDArray[Any]:
 
 
 def read_rgb(path: Path) -> Rgb:
-    if path.suffix.lower() == ".npy":
+    # OpenCV cannot read the JPEG tiles or separate planes that OME-TIFFs often have.
+    if path.name.lower().endswith((".npy", *OME_SUFFIXES)):
         values = read_array(path)
-        if values.ndim != 3 or values.shape[2] != 3 or values.min() < 0 or values.max() > 255:
+        values = np.moveaxis(values, 0, -1) if values.ndim == 3 and len(values) == 3 else values
+        full = 65535 if values.dtype == np.uint16 else 1 if values.dtype.kind == "f" else 255
+        full = 255 if full != 255 and (1 < values.max() <= 255) else full
+        if values.ndim != 3 or values.shape[2] != 3 or values.min() < 0 or values.max() > full:
             raise SlideError(f"{path} is not RGB.\nSave it as height × width × 3, from 0 to 255 or from 0 to 1.")
-        scale = 255 if values.dtype.kind == "f" and values.max() <= 1 else 1
-        return values if values.dtype == np.uint8 else np.asarray(np.rint(values * scale), np.uint8)
+        return np.ascontiguousarray(values if values.dtype == np.uint8 else np.rint(values * (255 / full)), np.uint8)
     encoded = np.fromfile(path, np.uint8)
     pixels = cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION) if encoded.size else None
     if pixels is None:

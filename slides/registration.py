@@ -38,6 +38,8 @@ _MOST_STRETCH = 1.15
 _RIGID_FAVOUR = 1.03
 # The best of n chance scores is near √(2 ln n). A match must pass that by this much.
 _MARGIN = 2.0
+# A regular pattern correlates well by chance, and so scores low even against itself. Its rivals then decide.
+_PLAIN_CORRELATION = 0.85
 _RIVAL_SHARE = 0.8
 
 
@@ -52,7 +54,7 @@ class Match:
 
     @property
     def problem(self) -> str | None:
-        if self.agreement.score < self.needed:
+        if self.agreement.score < self.needed and self.agreement.correlation < _PLAIN_CORRELATION:
             return "no match"
         return "two near-equal matches" if self.rival > _RIVAL_SHARE * self.agreement.score else None
 

@@ -36,7 +36,7 @@ def test_bare_glass_without_protein_reaches_the_batches(tmp_path):
     light = batch.he[:, :1, 2::4, 2::4]
     assert 0.02 < (light > 0.88).float().mean() < 0.15
     assert batch.protein[light > 0.88].max() == 0
-    assert batch.protein[light < 0.55].min() > 0.49
+    assert batch.protein[(light < 0.55) & (batch.mask > 0)].min() > 0.49
 
 
 @given(seed=st.integers(0, 10**6), crop=st.sampled_from([256, 512]))
@@ -56,7 +56,8 @@ def test_a_small_image_is_padded_and_masked(tmp_path, without_glass):
     torch.testing.assert_close(batch.he, torch.full_like(batch.he, 0.5), atol=0.01, rtol=0)
 
 
-def test_all_eight_flips_and_turns_occur(tmp_path, without_glass):
+def test_all_eight_flips_and_turns_occur(tmp_path, without_glass, monkeypatch):
+    monkeypatch.setattr(augment, "_WARPED_SHARE", 0)
     slope = np.add.outer(np.linspace(0, 0.3, 80), np.linspace(0, 0.6, 80)).astype(np.float32)
     corners = batch_of(batches_of(slope, tmp_path / "e", 256), 100).protein[:, 0, 20:44:23, 20:44:23]
     assert len(corners.flatten(1).argsort().unique(dim=0)) == 8

@@ -43,6 +43,11 @@ def test_a_model_that_is_unsafe_in_float16_is_built_in_float32(tensorrt, model):
     }
 
 
+def test_the_residual_network_builds_too(tensorrt):
+    assert engines.build(request_for("demo"), 0)
+    assert "Relu" in {node.op_type for node in onnx.load_model_from_string(tensorrt.built[0]).graph.node}
+
+
 def test_an_engine_serves_only_what_it_was_built_for(exported, tensorrt, checkpoint_path, monkeypatch):
     assert engines.find(request_for(exported.model, tile=1024), 0)
     for options in ({"tile": 8192}, {"dtype": "uint16"}, {"markers": "CD8a"}):

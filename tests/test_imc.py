@@ -12,10 +12,11 @@ from scipy import ndimage
 from skimage.filters import threshold_otsu
 
 from multivstain.errors import MvsError
-from multivstain.tables import read_table
+from multivstain.tables import Row, read_table
 from multivstain.train.prepare.imc import NeverAcquiredError, acquisitions_in, without_hot_pixels
 from multivstain.train.prepare.listing import list_acquisitions
 from multivstain.train.prepare.panel import Channel, positions, read_panel
+from multivstain.train.prepare.sources import chosen_acquisitions
 
 NAME = "20210305_NE_mockData5"
 
@@ -140,3 +141,11 @@ def test_the_list_skips_what_was_never_acquired_and_gives_signal_to_noise(mcd, d
     last = read_table(listed.channels, required=["name"])[-1]
     assert last.text("name") == read_panel(listed.channels).choose(["Yb172"])[0].name == "H3K27Ac"
     assert last.number("signal_to_noise") == pytest.approx(counts[signal].mean() / counts[~signal].mean(), rel=1e-3)
+
+
+@pytest.mark.parametrize("text", ["2", "002", "2.0", "roi_002"])
+def test_an_acquisition_is_chosen_by_its_number_or_description(mcd, text):
+    row = Row(mcd.with_name("raw.csv"), 2, {"imc": mcd.name, "acquisition": text})
+    assert [acquisition.read().values.shape for acquisition in chosen_acquisitions(row, acquisitions_in)] == [
+        (5, 69, 93)
+    ]

@@ -116,6 +116,15 @@ def test_a_wrapped_model_is_blended_to_its_own_formula(section, slide, tmp_path,
     assert np.abs(model.predict(section.rgb, 0.25, blend=0) - expected).max() > 10 / 255
 
 
+def test_tensorrt_builds_a_wrapped_model_of_fixed_size(tensorrt, tmp_path):
+    foreign(tmp_path, size=224)
+    assert (
+        export(tmp_path / "f.onnx", tmp_path / "e.onnx", card=tmp_path / "card.toml", tensorrt=True)
+        .engine.stat()
+        .st_size
+    )
+
+
 def test_the_card_sets_normalisation_colour_order_size_and_output_scale(section, tmp_path):
     card = CARD.replace("[-1, 1]", "[0, 1]") + 'mean = [0.4, 0.5, 0.6]\nstd = [0.5, 0.6, 0.7]\nchannel_order = "BGR"\n'
     halving = [("AveragePool", {"kernel_shape": [2, 2], "strides": [2, 2]})]

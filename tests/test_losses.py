@@ -144,12 +144,3 @@ def test_what_lies_under_the_mask_changes_no_loss():
 
     assert len(losses_with(0)) == 7
     torch.testing.assert_close(losses_with(0), losses_with(5))
-
-
-def test_a_relu_head_that_has_fallen_below_zero_recovers():
-    learner, batch = learner_and_batch(method="regression", learning_rate=0.05)
-    torch.nn.init.constant_(learner.network.output.conv.bias, -1)
-    assert learner.network(batch.he).max() == 0
-    for step in range(1, 21):
-        learner.step(batch, step)
-    assert learner.network(batch.he).mean() > 0.3

@@ -178,3 +178,16 @@ def test_histoplexers_folders_and_split_file_come_through_unchanged(tissue, tmp_
     assert [row.text("patient") + row.text("split") for row in rows] == ["Atrain", "Bvalid", "Ctest", "Atrain"]
     np.testing.assert_array_equal(read_rgb(rows[0].file("he")), tissue.rgb[:256, :320])
     np.testing.assert_array_equal(read_multiplex(rows[0].file("protein")).channels[0], values[..., 1])
+
+
+def test_masks_nuclei_and_the_nuclear_channel_are_carried_into_the_regions_frame(raw, tmp_path):
+    labels = np.arange(150 * 120, dtype=np.uint16).reshape(120, 150)
+    tifffile.imwrite(raw / "mask.tif", labels)
+    (raw / "cells.csv").write_text("x_um,y_um\n310,50\n20,20\n")
+    (row,) = rows_of(
+        with_table(raw, tmp_path, "he,imc,patient,mask,nuclei\nslide.tiff,1.txt,a,mask.tif,cells.csv").tables[0]
+    )
+    np.testing.assert_array_equal(tifffile.imread(row.file("mask")), labels)
+    np.testing.assert_allclose(np.loadtxt(row.file("nuclei"), delimiter=",", skiprows=1), [140, 30], atol=0.5)
+    counts = np.loadtxt(raw / "1.txt", skiprows=1)[:, -1].reshape(120, 150)
+    assert np.mean(read_multiplex(row.file("nuclear")).channels[0] == counts) > 0.999

@@ -8,6 +8,7 @@ from support import MARKERS
 
 import multivstain
 from multivstain.export.exporting import export
+from multivstain.slides.images import read_multiplex
 
 
 @pytest.mark.parametrize("stored", sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name)
@@ -21,3 +22,14 @@ def test_stored_files_give_the_stored_stain(stored, tmp_path):
         with multivstain.open(multivstain.stain(stored / "slide.tiff", model, tmp_path, overwrite=True)) as again:
             assert np.abs(np.asarray(again.levels[0]) - expected).max() <= 1
             assert again.provenance["source_fingerprint"] == provenance["source_fingerprint"]
+
+
+def test_stored_counts_formulas_and_prepared_data_keep_their_meaning():
+    stored = Path(__file__).parent / "stored"
+    with multivstain.open(stored / "format-1/stain.ome.tif") as stain:
+        assert stain.formulas["DNA"] == "counts = pixel * 40 / 255"
+    with multivstain.open(stored / "format-2/stain.ome.tif") as stain:
+        assert stain.formulas["DNA"] == "counts = 1 * sinh(0 + pixel * 3 / 255)"
+    prepared = read_multiplex(stored / "format-2/prepared.ome.tif")
+    assert prepared.markers == multivstain.load_model(stored / "format-2/model.onnx").card.markers
+    np.testing.assert_allclose(prepared.channels.ravel(), np.linspace(0, 1, 48))

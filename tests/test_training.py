@@ -15,12 +15,12 @@ from multivstain.analysis.pixels import PixelSums
 from multivstain.errors import MvsError
 from multivstain.export.exporting import export
 from multivstain.pairs import Pair, read_pairs
+from multivstain.slides.pair_images import fit_markers
 from multivstain.slides.synthetic import generate_section
 from multivstain.train import fitting, loop
 from multivstain.train.checkpoint import load_checkpoint, save_checkpoint
-from multivstain.train.examples import fit_markers, store_examples
+from multivstain.train.examples import store_examples
 from multivstain.train.settings import Settings, read_settings
-from multivstain.train.translator import GEOMETRY
 from multivstain.train.validation import Validation, translate, validate
 
 QUICK = {"method": "regression", "width": 4, "batch": 2, "crop": 256}
@@ -84,7 +84,7 @@ def test_a_blank_or_constant_marker_is_dead(table, tmp_path, bias):
     pairs = read_pairs(table)["valid"]
     network = random_checkpoint(4).shape.member(2)
     network.output.conv.bias.data[1] = bias
-    assert validate(network, store_examples(pairs, fit_markers(pairs), GEOMETRY, tmp_path / "e")).dead == [False, True]
+    assert validate(network, store_examples(pairs, fit_markers(pairs), tmp_path / "e")).dead == [False, True]
 
 
 def test_a_dead_marker_is_never_saved_as_best(table, tmp_path, monkeypatch):
@@ -182,7 +182,7 @@ def test_a_table_reads_the_same_however_it_was_saved(table, text):
         ("split", "he", "two columns named he"),
         ("train", "test", "no training pairs"),
         ("0.ome.tif", "0.png", "OME-TIFF"),
-        ("0.png,", "1.ome.tif,", "do not cover the same field"),
+        ("0.png,", "1.ome.tif,", "is not RGB"),
     ],
 )
 def test_a_bad_table_names_the_cause(table, old, new, message):
@@ -206,7 +206,7 @@ def test_counts_get_one_scale_and_a_20x_image_is_enlarged(table, tmp_path):
     pairs = [Pair(tmp_path / "0.png", tmp_path / "p.ome.tif", "a", None)]
     (marker,) = fit_markers(pairs)
     assert (marker.unit, marker.full_scale) == ("counts", np.percentile(counts, 99.9))
-    (example,) = store_examples(pairs, [marker], GEOMETRY, tmp_path / "cache")
+    (example,) = store_examples(pairs, [marker], tmp_path / "cache")
     assert example.he.shape == (1040, 1200, 3)
     np.testing.assert_allclose(
         example.protein[..., 0] * marker.full_scale, counts[0].clip(0, marker.full_scale), rtol=1e-3

@@ -8,6 +8,9 @@ from multivstain.train.encoders import Encoder
 
 TEMPERATURE = 0.07
 POSITIONS = 256
+# As printed, (10) divides by the positions although its weights already sum to 1, and it sums over markers. This is the
+# size that it then has for the paper's ten. At full size its gradient drowns that of L1, which alone teaches intensity.
+SCALE = 10 / POSITIONS
 
 _EMBEDDING = 256
 # The encoder's activations for this many pixels take about 1.3 GB in bfloat16.

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from multivstain.slides.pair_images import DOWNSCALE
 from multivstain.train.examples import Example
-from multivstain.train.translator import DOWNSCALE
 
 # A crop covers between 1/MOST_SCALE and MOST_SCALE times its nominal field.
 MOST_SCALE = 1.2
 # Interpolation smooths the protein image, so the other crops keep its true grain for the discriminator to see.
-_SCALED_SHARE = 0.6
+_WARPED_SHARE = 0.6
 # Many slides are scanned at 20x and enlarged, so a share of the crops loses detail in the same way.
 _BLURRED_SHARE = 0.3
 _BLUR_FACTORS = (1.3, 3.0)
@@ -46,11 +46,14 @@ class Cut:
 
     he: Tensor
     protein: Tensor
+    # The crop is the square's middle, turned by `angle`. Its side is `share` of the square's.
+    angle: float
+    share: float
     random: np.random.Generator
 
 
 class Batches:
-    """A crop depends on the seed, the step and its place in the batch alone. Every pixel is equally likely in it."""
+    """A crop depends on the seed, the step and its place in the batch alone. Larger images are drawn more often."""
 
     def __init__(
         self, examples: Sequence[Example], *, crop: int, restain: float, seed: int, device: torch.device
@@ -64,10 +67,14 @@ class Batches:
         random = np.random.default_rng([self._seed, step, place])
         example = self._examples[random.choice(len(self._examples), p=self._chances)]
         he, protein = example.he, example.protein
-        scale = MOST_SCALE ** random.uniform(-1, 1) if random.random() < _SCALED_SHARE else 1
-        field = round(self._crop // DOWNSCALE * scale)
+        warped = random.random() < _WARPED_SHARE
+        wanted = round(self._crop // DOWNSCALE * MOST_SCALE ** (warped * random.uniform(-1, 1)))
+        angle = warped * random.uniform(0, math.pi / 2)
+        extra = math.ceil(wanted * (math.cos(angle) + math.sin(angle) - 1) / 2)
+        field = wanted + 2 * extra
         # A smaller image lies anywhere in the crop.
-        corner = [int(random.integers(min(0, size - field), max(0, size - field) + 1)) for size in protein.shape[:2]]
+        slack = [size - wanted for size in protein.shape[:2]]
+        corner = [int(random.integers(min(0, each), max(0, each) + 1)) - extra for each in slack]
         margins = np.array([(-at, at + field - size) for at, size in zip(corner, protein.shape, strict=False)])
         margins = np.vstack([margins.clip(min=0), (0, 0)])
         rows, columns = (slice(max(at, 0), at + field) for at in corner)
@@ -80,7 +87,7 @@ class Batches:
         )
         pinned = self._device.type == "cuda"
         he_cut, protein_cut = (torch.from_numpy(a).pin_memory() if pinned else torch.from_numpy(a) for a in arrays)
-        return Cut(he_cut, protein_cut, random)
+        return Cut(he_cut, protein_cut, angle, wanted / field, random)
 
     def finish(self, cuts: Sequence[Cut]) -> Batch:
         crops = [self._augmented(cut) for cut in cuts]
@@ -94,19 +101,28 @@ class Batches:
         he, protein = (image.to(self._device, non_blocking=True) for image in (cut.he, cut.protein))
         flips, transposed = [axis for axis in (0, 1) if random.random() < 0.5], random.random() < 0.5
         he, protein = ((x.transpose(0, 1) if transposed else x).flip(flips).contiguous().float() for x in (he, protein))
+        if cut.angle:
+            he, protein = _warped(he, cut, side, "bilinear"), _warped(protein, cut, side // DOWNSCALE, "bicubic")
         if random.random() < _BLURRED_SHARE:
-            he = _resized(he, round(side / random.uniform(*_BLUR_FACTORS)), "bilinear", antialias=True)
-        he, protein = _resized(he, side, "bilinear").div_(255), _resized(protein, side // DOWNSCALE, "bicubic")
+            coarse = _resized(he, round(side / random.uniform(*_BLUR_FACTORS)), antialias=True)
+            he = _resized(coarse, side)
+        he /= 255
         if random.random() < _GLASS_SHARE:
             he, protein[..., :-1] = with_glass(he, protein[..., :-1], random)
         return restained(he, self._restain, random), protein
 
 
-def _resized(image: Tensor, side: int, mode: str, *, antialias: bool = False) -> Tensor:
-    if len(image) == side:
-        return image
+def _warped(image: Tensor, cut: Cut, side: int, mode: str) -> Tensor:
+    across = (torch.arange(side, device=image.device) * 2 + 1 - side) * (cut.share / side)
+    x, y, cos, sin = across[None], across[:, None], math.cos(cut.angle), math.sin(cut.angle)
+    grid = torch.stack([cos * x - sin * y, sin * x + cos * y], 2)
+    planes = functional.grid_sample(image[None].permute(0, 3, 1, 2), grid[None], mode, "border", align_corners=False)
+    return planes[0].permute(1, 2, 0).contiguous()
+
+
+def _resized(image: Tensor, side: int, *, antialias: bool = False) -> Tensor:
     planes = image[None].permute(0, 3, 1, 2)
-    return functional.interpolate(planes, (side, side), mode=mode, antialias=antialias)[0].permute(1, 2, 0)
+    return functional.interpolate(planes, (side, side), mode="bilinear", antialias=antialias)[0].permute(1, 2, 0)
 
 
 def with_glass(he: Tensor, protein: Tensor, random: np.random.Generator) -> tuple[Tensor, Tensor]:
@@ -115,7 +131,7 @@ def with_glass(he: Tensor, protein: Tensor, random: np.random.Generator) -> tupl
     tissue = np.add.outer(across * math.sin(angle), across * math.cos(angle))[..., None] < random.uniform(-2, 0.6)
     light = random.uniform(*_GLASS_LIGHT, 3) + random.normal(0, random.uniform(0, _GLASS_GRAIN), tissue.shape)
     kept, glass = (torch.from_numpy(array).to(he) for array in (tissue, light))
-    return torch.lerp(_resized(glass, len(he), "bilinear"), he, _resized(kept, len(he), "bilinear")), protein * kept
+    return torch.lerp(_resized(glass, len(he)), he, _resized(kept, len(he))), protein * kept
 
 
 def restained(he: Tensor, strength: float, random: np.random.Generator) -> Tensor:

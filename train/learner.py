@@ -1,6 +1,7 @@
 """One step of learning, for every method. The settings' weights decide which losses and networks take part."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from multivstain.train.acp import Acp
+from multivstain.train.acp import SCALE, Acp
 from multivstain.train.augment import Batch
 from multivstain.train.discriminator import Discriminator
 from multivstain.train.encoders import Encoder
@@ -20,10 +21,13 @@ from multivstain.train.team import Team
 
 # The penalty is taken only this often, and then weighs as many times more.
 R1_EVERY = 16
-# Its γ is this much for each pixel of a protein crop, divided by the batch.
+# Its γ is this much for each pixel of an H&E crop, divided by the batch.
 _R1_GAMMA = 2e-4
 # In the warm-up, of the coarse outputs, which only the discriminator will look at.
 _COARSE_WEIGHT = 0.1
+
+# Each undoes itself.
+_MIRRORS: tuple[Callable[[Tensor], Tensor], ...] = (lambda x: x.flip(2), lambda x: x.mT, lambda x: x.flip(2, 3))
 
 Losses = dict[str, Tensor]
 
@@ -53,7 +57,7 @@ class Learner:
             self._learning.append(self._acp.heads)
         self._parts["optimiser"] = self._optimiser = Optimiser(self._learning, settings)
         if settings.warm_up_steps:
-            warm_up = Settings(method="residual", steps=settings.warm_up_steps)
+            warm_up = Settings(method="residual", steps=settings.warm_up_steps, weight_decay=settings.weight_decay)
             self._parts["warm_up"] = self._warm_up = Optimiser(network, warm_up)
         if settings.adversarial_weight:
             self._parts["discriminator"] = self._discriminator = self._placed(Discriminator(markers))
@@ -101,6 +105,8 @@ class Learner:
             losses["pyramid"] = pyramid_l1(difference) / share
         if settings.mse_weight:
             losses["mse"] = difference.square().mean() / share
+        if settings.consistency_weight:
+            losses["consistency"] = (fake[-1] - self._mirrored_stain(batch, step)).square().mean() / share
         if settings.acp_weight:
             losses["acp"] = self._acp_loss(fake[-1], batch, step)
         terms = [getattr(settings, f"{name}_weight") * loss for name, loss in losses.items() if loss.requires_grad]
@@ -118,13 +124,21 @@ class Learner:
         losses = {"discriminator": total.detach()}
         if penalised:
             penalty = r1_penalty(of_real, real)
-            gamma = _R1_GAMMA * batch.protein[0, 0].numel() / settings.batch
+            gamma = _R1_GAMMA * batch.he[0, 0].numel() / settings.batch
             total, losses["r1"] = total + settings.r1_weight * R1_EVERY * gamma / 2 * penalty, penalty.detach()
         discriminator.zero_grad()
         total.backward()
         self._team.average_gradients(discriminator.parameters())
         self._its_optimiser.step()
         return losses
+
+    @torch.no_grad()
+    def _mirrored_stain(self, batch: Batch, step: int) -> Tensor:
+        """The running average's answer to the batch seen in a mirror. Agreeing with it averages over orientations."""
+        mirror = _MIRRORS[step % len(_MIRRORS)]
+        with self._precision:
+            stain = self.average(mirror(batch.he).contiguous(memory_format=torch.channels_last))
+        return mirror(stain.float()) * batch.mask
 
     def _acp_loss(self, fake: Tensor, batch: Batch, step: int) -> Tensor:
         settings, team = self._settings, self._team
@@ -138,7 +152,7 @@ class Learner:
             random=torch.Generator(team.device).manual_seed(seed),
         )
         # It has the loss's value, and hands the finished gradient on to the translator.
-        return loss + ((fake - fake.detach()) * gradient).sum()
+        return SCALE * (loss + ((fake - fake.detach()) * gradient).sum())
 
     @torch.no_grad()
     def _update_average(self, step: int) -> None:

@@ -18,17 +18,17 @@ from multivstain.errors import MvsError
 from multivstain.files import PathLike, file_digest
 from multivstain.geometry import round_up
 from multivstain.pairs import Pair, read_pairs
+from multivstain.slides.pair_images import fit_markers
 from multivstain.train.augment import Batches
 from multivstain.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from multivstain.train.encoders import load_encoder
-from multivstain.train.examples import Example, fit_markers, store_examples
+from multivstain.train.examples import Example, store_examples
 from multivstain.train.fitting import Fitting
 from multivstain.train.learner import Learner
 from multivstain.train.networks import Shape, Stack, inherit, members_of
 from multivstain.train.run_folder import RunFolder
 from multivstain.train.settings import CROP_STEP, FILE_SETTINGS, Settings
 from multivstain.train.team import Team, joined_team
-from multivstain.train.translator import GEOMETRY
 
 log = logging.getLogger(__name__)
 
@@ -132,8 +132,8 @@ class _Run:
         known = [[(p.hash, file_digest(p.protein), p.he_mpp) for p in pairs] for pairs in (training, validation)]
         return _Data(
             markers,
-            store_examples(training, markers, GEOMETRY, cache / "train"),
-            store_examples(validation, markers, GEOMETRY, cache / "valid"),
+            store_examples(training, markers, cache / "train"),
+            store_examples(validation, markers, cache / "valid"),
             len({pair.patient for pair in training}),
             tuple(pair[0] for pair in known[0]),
             hashlib.sha256(repr(known).encode()).hexdigest(),

@@ -10,7 +10,6 @@ from multivstain.train.settings import Settings
 PAPER_BETAS = (0.5, 0.999)
 
 _WARMING_SHARE, _COOLING_SHARE = 0.05, 0.7
-_WEIGHT_DECAY = 0.05
 # Muon's steps have a fixed spectral size, and want a larger rate than AdamW's.
 _MUON_RATE = 5
 
@@ -30,12 +29,14 @@ class Optimiser:
             self._optimisers = [torch.optim.Adam(rest, rate, PAPER_BETAS, fused=True)]
         else:
             groups = [
-                {"params": [p for p in rest if p.ndim > 1], "weight_decay": _WEIGHT_DECAY},
+                {"params": [p for p in rest if p.ndim > 1], "weight_decay": settings.weight_decay},
                 {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0},
             ]
             self._optimisers = [torch.optim.AdamW(groups, rate, (0.9, 0.99), fused=True)]
         if hidden:
-            self._optimisers.append(torch.optim.Muon(list(self._views.values()), _MUON_RATE * rate, _WEIGHT_DECAY))
+            self._optimisers.append(
+                torch.optim.Muon(list(self._views.values()), _MUON_RATE * rate, settings.weight_decay)
+            )
 
     def step(self, step: int) -> None:
         for parameter, view in self._views.items():

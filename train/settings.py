@@ -20,25 +20,24 @@ CROP_STEP = 256
 
 FILE_SETTINGS = ("init", "encoder_weights")
 
-_WEIGHTS = ("adversarial_weight", "l1_weight", "pyramid_weight", "acp_weight", "mse_weight")
-_COMMON = dict.fromkeys(_WEIGHTS, 0.0) | {"restain": 1.0, "warm_up": 0.0}
+_WEIGHTS = ("adversarial_weight", "l1_weight", "pyramid_weight", "acp_weight", "mse_weight", "consistency_weight")
+_COMMON = dict.fromkeys(_WEIGHTS, 0.0) | {"restain": 1.0, "warm_up": 0.0, "weight_decay": 0.05, "average": 0.02}
 # Appendix D of the paper.
 _PAPER: dict[str, Any] = _COMMON | {
     "network": "paper",
     "width": 32,
-    "head": "relu",
     "steps": 50_000,
     "crop": 1024,
     "optimiser": "adam",
     "learning_rate": 2.5e-4,
     "adversarial_weight": 1.0,
     # The paper has none. But in a short run its losses learn little of what tells tissues apart.
-    "warm_up": 0.2,
+    "warm_up": 0.3,
+    "average": 0.1,
 }
 _REGRESSION: dict[str, Any] = _COMMON | {
     "network": "paper",
     "width": 32,
-    "head": "linear",
     "steps": 6000,
     "crop": 512,
     "optimiser": "adamw",
@@ -51,7 +50,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "pix2pix": _PAPER | {"l1_weight": 1.0},
     "pyramid-p2p": _PAPER | {"pyramid_weight": 1.0},
     "regression": _REGRESSION,
-    "residual": _REGRESSION | {"network": "residual", "width": 24, "optimiser": "muon", "restain": 0.6},
+    "residual": _REGRESSION
+    | {"network": "residual", "width": 24, "optimiser": "muon", "restain": 0.6, "weight_decay": 0.25},
 }
 _BY_METHOD: Any = None
 
@@ -69,21 +69,25 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     crop: Annotated[int, _is("A crop's side in H&E pixels: a multiple of 256.")] = _BY_METHOD
     network: Annotated[Architecture, _is("The paper's U-Net, or the residual one.")] = _BY_METHOD
     width: Annotated[int, _is("The network's width: a multiple of 4.")] = _BY_METHOD
-    head: Annotated[Head, _is("The last layer's activation.")] = _BY_METHOD
+    head: Annotated[Head, _is("The last layer's activation. A ReLU can die on a sparse marker.")] = "linear"
     singleplex: Annotated[bool, _is("Train a network for each marker, and stack them.")] = False
     init: Annotated[str, _is("A checkpoint to fine-tune. It decides network, width and head.")] = ""
     optimiser: Annotated[Literal["adam", "adamw", "muon"], _is("adam keeps one rate; the others rise and fall.")] = (
         _BY_METHOD
     )
     learning_rate: Annotated[float, _is("The translator's, at its peak.")] = _BY_METHOD
+    weight_decay: Annotated[float, _is("For adamw and muon.")] = _BY_METHOD
     discriminator_rate: Annotated[float, _is("The discriminator's learning rate.")] = 2.5e-4
-    average: Annotated[float, _is("The share of the run that the running average of weights remembers.")] = 0.02
+    average: Annotated[float, _is("The share of the run that the running average of weights remembers.")] = _BY_METHOD
     warm_up: Annotated[float, _is("The first share of the run, which is plain regression and never best.")] = _BY_METHOD
     adversarial_weight: Annotated[float, _is("Of the least-squares adversarial loss.")] = _BY_METHOD
     r1_weight: Annotated[float, _is("Of the discriminator's gradient penalty.")] = 1.0
     l1_weight: Annotated[float, _is("Of plain L1.")] = _BY_METHOD
     pyramid_weight: Annotated[float, _is("Of Gaussian-pyramid L1.")] = _BY_METHOD
     mse_weight: Annotated[float, _is("Of the mean squared error.")] = _BY_METHOD
+    consistency_weight: Annotated[float, _is("Of the squared distance from the running average's mirrored stain.")] = (
+        _BY_METHOD
+    )
     acp_weight: Annotated[float, _is("Of the Adaptive Contrastive Perceptual loss.")] = _BY_METHOD
     acp_ramp: Annotated[float, _is("The last share of the run, over which ACP's adaptive weights come in.")] = 0.2
     acp_images: Annotated[int, _is("Marker images that ACP draws from each batch; 0 takes all.")] = 0
@@ -104,7 +108,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 msgspec.structs.force_setattr(self, name, value)
         for name in ("width", "steps", "batch", "crop", "learning_rate", "discriminator_rate", "validate_every"):
             self._require(name, 0 < getattr(self, name) < math.inf, "a positive number")
-        for name in (*_WEIGHTS, "r1_weight", "acp_images", "restain", "seed"):
+        for name in (*_WEIGHTS, "r1_weight", "acp_images", "restain", "weight_decay", "seed"):
             self._require(name, 0 <= getattr(self, name) < math.inf, "zero or more")
         for name in ("average", "acp_ramp"):
             self._require(name, 0 <= getattr(self, name) <= 1, "a share from 0 to 1")

@@ -1,22 +1,20 @@
 """The translator: a U-Net from H&E to all markers at a quarter of the resolution."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from multivstain.card import Geometry
+from multivstain.slides.pair_images import HE_MPP, PROTEIN_MPP
 from multivstain.train.settings import Head
 
-DOWNSCALE = 4
 STRIDE = 256
 LEAK = 0.2
 # Index of each encoder block that also sees the image, resized to its input.
 IMAGE_FED = (2, 4, 6)
 GEOMETRY = Geometry(
-    input_mpp=0.25,
-    output_mpp=0.25 * DOWNSCALE,
+    input_mpp=HE_MPP,
+    output_mpp=PROTEIN_MPP,
     # Every 40x scanner, and well inside what scale augmentation covers.
     native_mpp=(0.225, 0.275),
     stride=STRIDE,
@@ -55,20 +53,6 @@ class Up(nn.Module):
         return functional.leaky_relu(self.norm(self.conv(_doubled(x))), LEAK, inplace=True)
 
 
-class _Rectify(torch.autograd.Function):
-    """ReLU, except that a gradient which would raise a negative value gets through. So a sparse marker cannot die."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor) -> Tensor:
-        context.save_for_backward(x > 0)
-        return x.relu()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        positive: Tensor = context.saved_tensors[0]
-        return gradient * (positive | (gradient < 0))
-
-
 class Output(nn.Module):
     """The convolution that gives the markers, and its activation."""
 
@@ -76,7 +60,7 @@ class Output(nn.Module):
         super().__init__()
         self.conv = conv
         self.rectified = head == "relu"
-        # Most pixels of most markers are dim.
+        # Starting just above zero everywhere keeps a ReLU head alive on a sparse marker.
         with torch.no_grad():
             self.conv.weight.mul_(0.1)
         assert self.conv.bias is not None
@@ -84,7 +68,7 @@ class Output(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.conv(x)
-        return _Rectify.apply(y) if self.rectified else y  # type: ignore[no-untyped-call]
+        return y.relu() if self.rectified else y
 
 
 class Translator(nn.Module):

@@ -11,9 +11,10 @@ from torch import nn
 
 from multivstain.analysis.pixels import PixelSums
 from multivstain.geometry import Rect, round_up
+from multivstain.slides.pair_images import DOWNSCALE
 from multivstain.slides.raster import Rgb
 from multivstain.train.examples import Example
-from multivstain.train.translator import DOWNSCALE, STRIDE
+from multivstain.train.translator import STRIDE
 
 # In output pixels. A larger image is scored in parts, which bounds the memory.
 _PART_SIDE = 1024

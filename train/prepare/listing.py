@@ -63,7 +63,9 @@ def list_acquisitions(
     if source.suffix.lower() in (".csv", ".tsv"):
         for row in read_table(source, required=["imc"], aliases=ALIASES):
             paths = {
-                key: relative(row.path(key)) for key in ("he", "hint") if row.text(key) and row.path(key).is_file()
+                key: relative(row.path(key))
+                for key in ("he", "hint", "mask", "nuclei")
+                if row.text(key) and row.path(key).is_file()
             }
             found += [(acquisition, row.cells | paths) for acquisition in chosen_acquisitions(row, opener)]
     else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from multivstain.errors import MvsError
+from multivstain.slides.colours import is_nuclear
 from multivstain.tables import Row, read_table
 
 _ALIASES = {
@@ -16,7 +17,6 @@ _ALIASES = {
 _YES, _NO = ("1", "1.0", "1,0", "true", "yes", "x"), ("0", "0.0", "0,0", "false", "no", "")
 # As in Pr141, 141Pr, Pr141Di, Pr(141) and CD3(Pr141Di).
 _TAG = re.compile(r"(?:.*\()?(?:([a-z]{1,2})\(?(\d{2,3})\)?|(\d{2,3})([a-z]{1,2}?))(?:di)?\)?")
-_NUCLEAR = re.compile(r"dna|dapi|hoechst|iridium|ir19[13]$|19[13]ir", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,13 @@ class Panel:
                 raise _ambiguous(channel.name, twins)
         return chosen
 
-    def nuclear(self, names: Sequence[str] | None, *, otherwise: Sequence[Channel] = ()) -> list[Channel]:
+    def nuclear(self, names: Sequence[str] | None, *, needed: bool = True) -> list[Channel]:
         if names is not None:
             return list(map(self._named, names))
-        if found := [
-            channel for channel in self.channels if _NUCLEAR.match(channel.name) or _NUCLEAR.match(channel.tag)
-        ]:
+        if found := [channel for channel in self.channels if is_nuclear(channel.name) or is_nuclear(channel.tag)]:
             return [channel for channel in found if channel in (self.kept or ())] or found
-        if otherwise:
-            return list(otherwise)
+        if not needed:
+            return []
         raise MvsError(f"No channel is named like a nuclear stain.\nName one with --nuclear: {_listed(self.channels)}.")
 
     def renamed(self, channel: Channel) -> Channel:
@@ -71,8 +69,12 @@ class Panel:
 def read_panel(path: Path) -> Panel:
     rows = read_table(path, required=["channel"], present=["name"], aliases=_ALIASES)
     channels = [Channel(row.text("channel"), row.text("name") or row.text("channel")) for row in rows]
+    if not rows:
+        raise MvsError(f"{path} lists no channel.\nAdd a line for each metal tag.")
     lines: dict[str, int] = {}
     for row, channel in zip(rows, channels, strict=True):
+        if re.search("[\x00-\x1f]", channel.name):
+            raise row.error(f"the name {channel.name!r} holds a control character.\nType it again.")
         if (first := lines.setdefault(_plain(channel.tag), row.line)) != row.line:
             raise row.error(f"channel {channel.tag} is also on line {first}.\nGive each metal tag one line.")
     if not any("keep" in row.cells for row in rows):

@@ -1,7 +1,6 @@
 """From a table of raw files to a folder that `mvs-train` reads."""
 
 import logging
-import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from multivstain.errors import MvsError
 from multivstain.files import PathLike, staged
 from multivstain.progress import Progress
 from multivstain.slides.images import write_multiplex
+from multivstain.slides.pair_images import HE_MPP
 from multivstain.tables import write_table
 from multivstain.train.prepare.imc import NeverAcquiredError, acquisitions_in
 from multivstain.train.prepare.panel import Channel, Panel, read_panel
@@ -23,11 +23,10 @@ from multivstain.train.prepare.regions import Region, align
 from multivstain.train.prepare.scaling import Counts, Scaling
 from multivstain.train.prepare.sources import Source, histoplexer_rows, raw_rows, sources_of
 from multivstain.train.prepare.splits import Split, balance, fold_patients, split_patients, strata_of
-from multivstain.train.translator import GEOMETRY
 
 _OF_A_SPLIT = ("pairs.csv", "balance.csv", "protein/roi-*.ome.tif")
 _WRITTEN = (*(f"{prefix}{name}" for name in _OF_A_SPLIT for prefix in ("", "fold-*/")), "alignment.csv")
-_PICTURES = ("he/roi-*.png", "overlays/roi-*.png")
+_OF_A_REGION = ("he/roi-*.png", "overlays/roi-*.png", "cells/roi-*")
 # Each region in flight takes about half a gigabyte for each mm².
 _MOST_THREADS = 8
 
@@ -77,10 +76,11 @@ def prepare(
     chosen = known.choose(markers)
     # Pairs that come aligned need no nuclear channel.
     searched = nuclear is not None or any(source.hint.word not in ("aligned", "reject") for source in sources)
-    nuclei = known.nuclear(nuclear) if searched else known.nuclear(None, otherwise=chosen)
+    nuclei = known.nuclear(nuclear, needed=searched)
     names, inputs = [channel.name for channel in chosen], [p for s in sources for p in (s.he, s.acquisition.path)]
+    inputs += [s.row.file(column) for s in sources for column in ("mask", "nuclei") if s.row.text(column)]
     inputs += [table, *([Path(panel)] if panel else [])]
-    with staged(folder, _WRITTEN + _PICTURES, overwrite=overwrite, inputs=inputs) as scratch:
+    with staged(folder, _WRITTEN + _OF_A_REGION, overwrite=overwrite, inputs=inputs) as scratch:
         regions = _align_all(sources, chosen, nuclei, scratch, progress=progress)
         write_table(scratch / "alignment.csv", (_alignment_line(region) for region in regions))
         accepted = [region for region in regions if not region.problem]
@@ -108,7 +108,7 @@ def _panel_of(sources: Sequence[Source]) -> Panel:
 def _align_all(
     sources: Sequence[Source], markers: Sequence[Channel], nuclear: Sequence[Channel], scratch: Path, *, progress: bool
 ) -> list[Region]:
-    for name in ("he", "overlays"):
+    for name in ("he", "overlays", "cells"):
         (scratch / name).mkdir()
     pool, regions = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)), []
     try:
@@ -152,7 +152,7 @@ def _splits(sources: Sequence[Source], folds: int | None, seed: int) -> dict[str
 def _write_split(
     regions: Sequence[Region], names: list[str], split: Split, scratch: Path, subfolder: str, *, scaled: bool
 ) -> None:
-    folder = scratch / subfolder
+    folder, up = scratch / subfolder, "../" if subfolder else ""
     (folder / "protein").mkdir(parents=True)
     counts = [Counts(scratch / region.counts, region.source.sample) for region in regions]
     training = [c for c, region in zip(counts, regions, strict=True) if split[region.source.patient] == "train"]
@@ -168,14 +168,14 @@ def _write_split(
         stored = values.astype(np.float32) if values.dtype.kind == "f" or values.itemsize > 4 else values
         write_multiplex(folder / protein, stored, names, region.mpp, scaling.markers if scaling else None)
         ours = {
-            "he": Path(os.path.relpath(scratch / region.he, folder)).as_posix(),
+            "he": up + region.he,
             "protein": protein,
             "patient": source.row.text("patient"),
             "split": split[source.patient],
-            "he_mpp": GEOMETRY.input_mpp,
+            "he_mpp": HE_MPP,
             "region": region.name,
             "score": region.report["score"],
-        }
+        } | {column: up + file for column, file in region.files.items()}
         return ours | {
             key: text for key, text in source.row.cells.items() if key not in (*ours, "imc", "hint", "imc_mpp")
         }

@@ -1,26 +1,29 @@
 """One region, from its raw files to aligned images and a picture by which to judge them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
+import tifffile
 from numpy.typing import NDArray
 
+from multivstain.analysis.cell_files import read_centres, read_labels
 from multivstain.geometry import Rect
 from multivstain.slides.absorbance import haematoxylin
-from multivstain.slides.images import write_png
+from multivstain.slides.images import write_multiplex, write_png
 from multivstain.slides.matching import LEAST_OVERLAP, Image
 from multivstain.slides.opening import open_he
+from multivstain.slides.pair_images import HE_MPP
 from multivstain.slides.pixel_size import check_fine_enough, checked_mpp
 from multivstain.slides.raster import Raster, Rgb
 from multivstain.slides.registration import Match, Registration, covered_part, placed_he
+from multivstain.tables import write_table
 from multivstain.train.prepare.imc import NeverAcquiredError, Pixels, without_hot_pixels
 from multivstain.train.prepare.panel import Channel, positions
 from multivstain.train.prepare.sources import Source
-from multivstain.train.translator import GEOMETRY
 
 _IMC_MPP = 1.0
 _LEAST_SIDE = 16
@@ -38,6 +41,8 @@ class Region:
     mpp: float = _IMC_MPP
     # Whether its values are 8-bit, or floats up to 1.
     looks_scaled: bool = False
+    # Further files, by their column in pairs.csv.
+    files: dict[str, str] = field(default_factory=dict)
 
     @property
     def he(self) -> str:
@@ -56,7 +61,10 @@ def align(source: Source, name: str, markers: Sequence[Channel], nuclear: Sequen
         pixels = source.acquisition.read()
     except NeverAcquiredError as error:
         return Region(source, name, str(error), {})
-    values, nuclei = _planes(pixels, markers, source), _planes(pixels, nuclear, source).sum(axis=0, dtype=np.float32)
+    values, nuclei = (
+        _planes(pixels, markers, source),
+        _planes(pixels, nuclear or markers, source).sum(axis=0, dtype=np.float32),
+    )
     if min(nuclei.shape) < _LEAST_SIDE:
         return Region(source, name, f"smaller than {_LEAST_SIDE} px", {})
     row, given = source.row, source.row.number("imc_mpp")
@@ -65,7 +73,7 @@ def align(source: Source, name: str, markers: Sequence[Channel], nuclear: Sequen
     ]
     field_um = (nuclei.shape[1] * mpp, nuclei.shape[0] * mpp) if source.hint.word == "aligned" else None
     with open_he(source.he, row.number("he_mpp"), field_um=field_um) as levels:
-        check_fine_enough(levels[0].mpp, GEOMETRY.input_mpp, name=str(source.he), option="the column he_mpp")
+        check_fine_enough(levels[0].mpp, HE_MPP, name=str(source.he), option="the column he_mpp")
         match, problem = _located(Registration(nuclei, mpp, levels), source, levels[0], mpp)
         part = covered_part(levels[0], match.placement, nuclei.shape, mpp)
         if not problem and (not part or part.area < LEAST_OVERLAP / 2 * nuclei.size):
@@ -81,8 +89,32 @@ def align(source: Source, name: str, markers: Sequence[Channel], nuclear: Sequen
         kept = {"kept_left": part.left, "kept_top": part.top, "kept_width": part.width, "kept_height": part.height}
         region = Region(source, name, None, report | kept, mpp, bool(looks_scaled))
         write_png(folder / region.he, _he_of(part, levels, match, mpp))
+        files = _write_cells(source, name, nuclei if nuclear else None, values.shape[1:], part, mpp, folder)
+        if row.text("nuclei"):
+            files["nuclei"] = f"cells/{name}-nuclei.csv"
+            centres = np.column_stack([um := read_centres(row.file("nuclei"), levels[0]), np.ones(len(um))])
+            moved = (centres @ np.linalg.inv(match.placement).T)[:, :2] - (part.left * mpp, part.top * mpp)
+            inside = moved[((moved >= 0) & (moved < (part.width * mpp, part.height * mpp))).all(axis=1)]
+            write_table(folder / files["nuclei"], ({"x_um": x, "y_um": y} for x, y in inside), ["x_um", "y_um"])
     np.save(folder / region.counts, values[:, *part.slices])
-    return region
+    return replace(region, files=files)
+
+
+def _write_cells(
+    source: Source, name: str, nuclei: Image | None, shape: tuple[int, ...], part: Rect, mpp: float, folder: Path
+) -> dict[str, str]:
+    """What `mvs-eval` finds the real cells in, cut like the markers. Returns the files by their column."""
+    files = {}
+    if nuclei is not None:
+        files["nuclear"] = f"cells/{name}-nuclear.ome.tif"
+        write_multiplex(folder / files["nuclear"], nuclei[None, *part.slices], ["DNA"], mpp)
+    if source.row.text("mask"):
+        labels = read_labels(source.row.file("mask"), shape[1] / shape[0])
+        if labels.shape != shape:
+            raise source.row.error(f"the mask has the shape {labels.shape}, and the IMC {shape}.\nGive its own mask.")
+        files["mask"] = f"cells/{name}-mask.tif"
+        tifffile.imwrite(folder / files["mask"], labels[part.slices].astype(np.int32), compression="zlib")
+    return files
 
 
 def _planes(pixels: Pixels, channels: Sequence[Channel], source: Source) -> NDArray[Any]:
@@ -110,10 +142,10 @@ def _located(registration: Registration, source: Source, he: Raster, mpp: float)
 
 
 def _he_of(part: Rect, levels: Sequence[Raster], match: Match, mpp: float) -> Rgb:
-    scale = mpp / GEOMETRY.input_mpp
+    scale = mpp / HE_MPP
     from_part = np.array([[1, 0, part.left * mpp], [0, 1, part.top * mpp], [0, 0, 1]])
     shape = round(part.height * scale), round(part.width * scale)
-    return placed_he(levels, match.placement @ from_part, shape, GEOMETRY.input_mpp)
+    return placed_he(levels, match.placement @ from_part, shape, HE_MPP)
 
 
 def _report(match: Match, he: Raster, shape: tuple[int, ...], mpp: float) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """The regions to prepare, from a table of raw files or from HistoPlexer's folders."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -58,8 +59,8 @@ def sources_of(rows: list[Row], opener: Opener, table: Path) -> list[Source]:
     lines: dict[tuple[Path, str], int] = {}
     for row, split in zip(rows, given_splits(rows), strict=True):
         he, hint, acquisitions = row.file("he"), read_hint(row), chosen_acquisitions(row, opener)
-        if hint.places and len(acquisitions) > 1:
-            raise row.error("one hint cannot place several regions.\nGive each acquisition its own line.")
+        if (hint.places or row.text("mask")) and len(acquisitions) > 1:
+            raise row.error("one hint or mask cannot serve several regions.\nGive each acquisition its own line.")
         for acquisition in acquisitions:
             key = acquisition.path.resolve(), acquisition.number
             if key in lines:
@@ -74,7 +75,9 @@ def chosen_acquisitions(row: Row, opener: Opener) -> list[Acquisition]:
     held, wanted = opener(row.file("imc")), row.text("acquisition").casefold()
     if not wanted or (len(held) == 1 and not held[0].number):
         return held
-    found = [a for a in held if a.number == wanted] or [a for a in held if a.description.casefold() == wanted]
+    found = [a for a in held if re.fullmatch(rf"0*{a.number}([.,]0*)?", wanted)] or [
+        a for a in held if a.description.casefold() == wanted
+    ]
     if len(found) != 1:
         raise row.error(
             f"{row.text('imc')} has {'more than one' if found else 'no'} acquisition {row.text('acquisition')}.\n"

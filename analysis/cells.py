@@ -1,0 +1,60 @@
+"""Each cell's mean of each marker, as cells × markers, and how markers go together from cell to cell."""
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage, stats
+
+from multivstain.analysis.nuclei import Points
+from multivstain.slides.pair_images import Planes
+
+CELL_DIAMETER_UM = 10
+# A rank correlation of fewer cells is noise.
+LEAST_CELLS = 10
+
+Labels = NDArray[np.integer]
+Means = NDArray[np.float64]
+
+
+def disc_means(planes: Planes, centres_um: Points, mpp: float) -> Means:
+    """Over the pixels within half a cell's diameter of the centre's pixel, and inside the image."""
+    reach = int(CELL_DIAMETER_UM / 2 / mpp)
+    dy, dx = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1)
+    near = np.hypot(dx, dy) * mpp <= CELL_DIAMETER_UM / 2
+    height, width = planes.shape[1:]
+    x, y = (np.floor(centres_um[:, axis, None] / mpp).astype(int) + d[near] for axis, d in enumerate((dx, dy)))
+    inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
+    pixels = y.clip(0, height - 1) * width + x.clip(0, width - 1)
+    sums = [(plane.take(pixels) * inside).sum(axis=1, dtype=np.float64) for plane in planes]
+    return np.asarray(np.column_stack(sums) / inside.sum(axis=1, keepdims=True))
+
+
+def mask_means(planes: Planes, labels: Labels) -> Means:
+    """Over each label above 0, in the labels' order."""
+    present = np.unique(labels[labels > 0])
+    means = [ndimage.mean(plane, labels, present) if len(present) else np.empty(0) for plane in planes]
+    return np.asarray(np.column_stack(means), np.float64)
+
+
+def mask_centres(labels: Labels, mpp: tuple[float, float]) -> Points:
+    return (mask_means(np.indices(labels.shape, np.float32)[::-1], labels) + 0.5) * mpp
+
+
+def as_labels(image: NDArray[np.generic]) -> Labels:
+    """A mask that only tells cells from background is split into its connected parts."""
+    labels = image.astype(np.int64)
+    if len(np.unique(labels[labels > 0])) == 1:
+        return np.asarray(cv2.connectedComponents((labels > 0).view(np.uint8), connectivity=4)[1], np.int64)
+    return labels
+
+
+def coexpression(means: Means) -> Means:
+    """Spearman's correlation of each pair of markers, in the order of `numpy.triu_indices`. NaN where undefined."""
+    first, second = np.triu_indices(means.shape[1], 1)
+    if len(means) < LEAST_CELLS:
+        return np.full(len(first), np.nan)
+    # Rounding keeps float noise from ranking cells that are equal.
+    ranks = stats.rankdata(means.round(7), axis=0) - (len(means) + 1) / 2
+    norms = np.linalg.norm(ranks, axis=0)
+    units = ranks / np.where(norms > 0, norms, np.nan)
+    return np.asarray((units.T @ units)[first, second])

@@ -1,0 +1,130 @@
+"""One table of pairs and its stainers: fitting what must be fitted, then measuring each scored region."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from multivstain.analysis.stainers import (
+    BLANK,
+    COLOUR,
+    BlankStainer,
+    ColourStainer,
+    FolderStainer,
+    ModelStainer,
+    Stainer,
+)
+from multivstain.analysis.tallies import Tally, Thresholds, fit_thresholds, tally
+from multivstain.analysis.truth import Truth, read_truth
+from multivstain.errors import MvsError
+from multivstain.pairs import Pair, read_pairs
+from multivstain.slides.pair_images import Planes, fit_markers
+from multivstain.slides.raster import Rgb, Spread
+
+_THUMBNAIL_SIDE = 256
+
+Given = Mapping[str, ModelStainer | FolderStainer]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One region. The planes are uint8 thumbnails. All mappings are by stainer, where None is the truth."""
+
+    pair: Pair
+    tallies: dict[str, Tally]
+    he: Rgb
+    planes: dict[str | None, np.typing.NDArray[np.uint8]]
+    features: dict[str | None, Planes]
+
+
+class Fold:
+    """Making one checks its table and stainers, and is quick. `notes` gathers what a reader of the scores must know."""
+
+    def __init__(self, table: Path, split: str, given: Given, nuclear: Sequence[str] | None, notes: list[str]) -> None:
+        splits, self.given, self._nuclear, self._notes = read_pairs(table, to_train=False), given, nuclear, notes
+        everything = [pair for pairs in splits.values() for pair in pairs]
+        self.scored = everything if split == "all" else splits[split]
+        if not self.scored:
+            raise MvsError(f"{table} has no {split} pairs.\nChoose another --split, or --split all for every row.")
+        self._training, self._validation = ([], []) if split == "all" else (splits["train"], splits["valid"])
+        hashes = {pair.hash: pair for pair in self.scored} if split != "train" else {}
+        for name, stainer in given.items():
+            trained = stainer.model.card.training.pair_hashes if isinstance(stainer, ModelStainer) else ()
+            if seen := [hashes[known] for known in trained if known in hashes]:
+                raise MvsError(
+                    f"{name} was trained on {len(seen)} of these pairs, such as {seen[0].he}, so its scores would "
+                    "flatter it.\nScore other pairs, or ask for the training split with --split train."
+                )
+        self.markers = fit_markers(self._training or self.scored)
+        self.thresholds: dict[str, Thresholds] = {}
+
+    def keep_markers(self, names: Sequence[str]) -> None:
+        known = {marker.name.casefold(): marker for marker in self.markers}
+        self.markers = tuple(known[name.casefold()] for name in names)
+
+    @property
+    def region_count(self) -> int:
+        return len(self._validation) + len(self.scored)
+
+    def measure(
+        self, scales: int, features: Callable[[Planes], Planes] | None, spread: Spread, advance: Callable[[], None]
+    ) -> Iterator[Measured]:
+        if not self._training:
+            self._notes.append(
+                "There are no training pairs, so the colour baseline is fitted on those it is scored on."
+            )
+        colour = ColourStainer(self._training or self.scored, self.markers)
+        stainers: dict[str, Stainer] = {**self.given, COLOUR: colour, BLANK: BlankStainer()}
+        self._fit_thresholds(stainers, advance)
+        for truth in self._truths(self.scored):
+            stains = {name: each.stain(truth.pair, truth.images, self.markers) for name, each in stainers.items()}
+            images: dict[str | None, Planes] = {None: truth.images.protein}
+            images.update(stains.items())
+            self._notes.append(f"Real cells come from {truth.source}.")
+            zoom = min(1, _THUMBNAIL_SIDE / max(truth.images.protein.shape[1:]))
+            height, width = (max(1, round(zoom * side)) for side in truth.images.protein.shape[1:])
+            yield Measured(
+                truth.pair,
+                {name: tally(truth, stain, self.thresholds[name], scales, spread) for name, stain in stains.items()},
+                _thumbnail(truth.images.he, width, height),
+                {
+                    name: np.stack([_thumbnail(255 * plane, width, height) for plane in images[name]])
+                    for name in (None, *self.given)
+                },
+                {name: features(planes) for name, planes in images.items()} if features else {},
+            )
+            advance()
+
+    def _fit_thresholds(self, stainers: Mapping[str, Stainer], advance: Callable[[], None]) -> None:
+        none = np.empty((0, len(self.markers)))
+        real, virtual = [none], {name: [none] for name in stainers}
+        able = [name for name, stainer in stainers.items() if all(map(stainer.has, self._validation))]
+        if not self._validation:
+            self._notes.append("There are no validation pairs to fit thresholds on, so no cell AUC and no densities.")
+        self._notes += [
+            f"{name} lacks validation pairs, so it has no densities." for name in stainers if name not in able
+        ]
+        for truth in self._truths(self._validation):
+            real.append(truth.means)
+            for name in able:
+                stain = stainers[name].stain(truth.pair, truth.images, self.markers)
+                virtual[name].append(truth.over_virtual_cells(stain))
+            advance()
+        self.thresholds = {name: fit_thresholds(np.vstack(real), np.vstack(cells)) for name, cells in virtual.items()}
+
+    def _truths(self, pairs: Sequence[Pair]) -> Iterator[Truth]:
+        """Each is read while the one before is in use."""
+        with ThreadPoolExecutor(1) as reader:
+            ahead = None
+            for pair in [*pairs, None]:
+                current, ahead = ahead, pair and reader.submit(read_truth, pair, self.markers, self._nuclear)
+                if current:
+                    yield current.result()
+
+
+def _thumbnail(image: np.typing.NDArray[Any], width: int, height: int) -> np.typing.NDArray[np.uint8]:
+    return np.asarray(cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA).round(), np.uint8)

@@ -1,0 +1,71 @@
+"""FID and KID: how far the Inception features of predicted tiles lie from those of true ones."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import timm
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+from torchmetrics.image.fid import FrechetInceptionDistance
+from torchmetrics.image.kid import KernelInceptionDistance
+
+from multivstain.pretrained import FID_ENCODER, weights_file
+
+# FID of fewer tiles is mostly its own bias. KID has none, but is noisy.
+LEAST_FOR_FID, LEAST_FOR_KID = 500, 50
+
+_TILE, _INPUT_SIDE, _TILES_AT_ONCE = 256, 299, 8
+_KID_SUBSET, _KID_SUBSETS = 1000, 20
+
+Features = NDArray[np.float32]
+
+
+class Inception:
+    def __init__(self) -> None:
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        weights, network = safetensors.torch.load_file(weights_file(FID_ENCODER)), timm.create_model(FID_ENCODER)
+        network.load_state_dict({name: weights[name] for name in network.state_dict()})
+        network.fc = torch.nn.Identity()
+        self._network = network.eval().to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @torch.inference_mode()
+    def features(self, planes: NDArray[np.float32]) -> Features:
+        """Markers × tiles × features. A tile is 256 px square, or as large as a smaller image allows."""
+        side = min(_TILE, *planes.shape[1:])
+        tiles = torch.from_numpy(planes).unfold(1, side, side).unfold(2, side, side).reshape(-1, 1, side, side)
+        # Sparse markers and blank predictions repeat one tile many times.
+        distinct, order = tiles.unique(dim=0, return_inverse=True)
+        parts = []
+        for part in distinct.split(_TILES_AT_ONCE):
+            grey = functional.interpolate(part.to(self._device), _INPUT_SIDE, mode="bilinear") * 2 - 1
+            parts.append(self._network(grey.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)).cpu())
+        return np.asarray(torch.cat(parts)[order].unflatten(0, (len(planes), -1)))
+
+
+def fid(predicted: Features, true: Features) -> float:
+    """Of tiles × features."""
+    return float(_filled(FrechetInceptionDistance(_AsGiven(true.shape[1])), predicted, true).compute())
+
+
+def kid(predicted: Features, true: Features) -> float:
+    subsets = 1 if len(true) <= _KID_SUBSET else _KID_SUBSETS
+    # It warns that it keeps all features, which are in memory already.
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
+        metric = KernelInceptionDistance(_AsGiven(true.shape[1]), subsets, min(len(true), _KID_SUBSET))
+        torch.manual_seed(0)
+        return float(_filled(metric, predicted, true).compute()[0])
+
+
+class _AsGiven(torch.nn.Identity):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.num_features = count
+
+
+def _filled(metric: Any, predicted: Features, true: Features) -> Any:
+    metric.update(torch.from_numpy(true).double(), real=True)
+    metric.update(torch.from_numpy(predicted).double(), real=False)
+    return metric

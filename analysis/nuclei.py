@@ -1,0 +1,37 @@
+"""Finding the centres of nuclei, in H&E or in a nuclear channel. Points are rows of (x, y) in µm from the corner."""
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from multivstain.slides.absorbance import haematoxylin
+from multivstain.slides.raster import Raster, read
+from multivstain.slides.resample import resampled
+
+Points = NDArray[np.float64]
+
+_HE_MPP = 0.5
+# A nucleus is a spot of about this σ against its surroundings, and no two peaks are closer than this.
+_SPOT_UM, _SURROUNDINGS_UM, _APART_UM = 2.0, 3.0, 3.0
+# How far it must stand out: in absorbance, and as a share of its surroundings.
+_LEAST_DYE, _LEAST_SHARE = 0.02, 0.05
+
+
+def nuclei_in_he(he: Raster) -> Points:
+    small = resampled(he, (_HE_MPP, _HE_MPP))
+    return _spots(haematoxylin(read(small, small.extent)), _HE_MPP, _LEAST_DYE)
+
+
+def nuclei_in_channel(plane: NDArray[np.float32], mpp: float) -> Points:
+    """The channel has no fixed unit, so a spot is judged against the image's own brightest pixels."""
+    return _spots(plane, mpp, _LEAST_DYE * float(np.percentile(plane, 99.9)))
+
+
+def _spots(amount: NDArray[np.float32], mpp: float, least: float) -> Points:
+    spot, around = (cv2.GaussianBlur(amount, (0, 0), um / mpp) for um in (_SPOT_UM, _SURROUNDINGS_UM))
+    contrast, side = spot - around, 2 * round(_APART_UM / mpp) + 1
+    highest = cv2.dilate(contrast, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side)))
+    peaks = (contrast >= highest) & (contrast > least + _LEAST_SHARE * around)
+    # A flat top is one peak.
+    centres = cv2.connectedComponentsWithStats(peaks.view(np.uint8))[3][1:]
+    return np.asarray((centres + 0.5) * mpp, np.float64)

@@ -1,0 +1,62 @@
+"""Separating a brightfield image into its stains: A = M C, with non-negative amounts M and unit colours C."""
+
+from itertools import combinations
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+# Less absorbance than this is a tint: noise, or another stain's imperfect colour.
+LEAST_AMOUNT = 0.2
+
+# A stain is there if it makes up most of some clearly stained pixels.
+_OWN_SHARE, _LEAST_PIXELS = 0.6, 5e-4
+# Three colours fit three channels in many ways, so each is held near its start. This is in units of its own evidence.
+_PULL, _MOST_DEGREES = 0.3, 15
+_TRACE_SHARE = 0.2
+_ROUNDS = 15
+
+
+def non_negative(targets: Floats, basis: Floats) -> Floats:
+    """For each row of `targets`, the non-negative weights of the rows of `basis` that come closest to it.
+
+    The best fit is the plain least-squares one on some subset of the rows, and there are at most seven subsets.
+    """
+    products, gram = basis @ targets.T, basis @ basis.T
+    weights, explained = np.zeros_like(products), np.zeros(len(targets), np.float32)
+    for size in range(1, len(basis) + 1):
+        for subset in map(list, combinations(range(len(basis)), size)):
+            inverse = np.zeros_like(gram)
+            inverse[np.ix_(subset, subset)] = np.linalg.inv(gram[np.ix_(subset, subset)])
+            fit = inverse @ products
+            gain = np.einsum("sn,sn->n", fit, products)
+            better = (fit.min(axis=0) >= 0) & (gain >= explained)
+            np.copyto(weights, fit, where=better)
+            np.copyto(explained, gain, where=better)
+    return weights.T
+
+
+def unit(colours: NDArray[np.floating]) -> Floats:
+    return np.asarray(colours / np.linalg.norm(colours, axis=-1, keepdims=True), np.float32)
+
+
+def present(amounts: Floats) -> NDArray[np.bool_]:
+    """For each stain of pixels × stains."""
+    total = amounts.sum(axis=1, keepdims=True)
+    own = (amounts > LEAST_AMOUNT) & (amounts > _OWN_SHARE * total)
+    return np.asarray(own.sum(axis=0) > max(3, _LEAST_PIXELS * np.count_nonzero(total > LEAST_AMOUNT)))
+
+
+def fit_colours(absorbances: Floats, start: Floats) -> Floats:
+    """Alternating least squares on pixels × 3. An absent stain takes no part, so it cannot drift onto noise."""
+    colours, there = start.copy(), present(non_negative(absorbances, start))
+    for _ in range(_ROUNDS if there.any() else 0):
+        amounts = non_negative(absorbances, colours[there])
+        # A trace beside a strong stain is that stain's colour being off. Left in, it would explain the error away.
+        amounts *= amounts > _TRACE_SHARE * amounts.sum(axis=1, keepdims=True)
+        pull = np.diag(np.sqrt(_PULL * np.square(amounts).sum(axis=0)) + 1e-3)
+        fitted = non_negative(np.vstack([absorbances, pull @ start[there]]).T, np.vstack([amounts, pull]).T).T
+        near = (unit(fitted) * start[there]).sum(axis=1) > np.cos(np.radians(_MOST_DEGREES))
+        colours[np.flatnonzero(there)[near]] = unit(fitted)[near]
+    return colours

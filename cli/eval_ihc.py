@@ -1,0 +1,57 @@
+"""mvs-eval-ihc."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from multivstain.cli.common import Outcome, command, one_of, overwrite_option
+
+
+def stain_and_numbers(count: int) -> Callable[[str], tuple[str, list[int]]]:
+    def parse(text: str) -> tuple[str, list[int]]:
+        stain, _, numbers = text.partition("=")
+        if len(parts := numbers.split(",")) != count:
+            raise ValueError(f"write a stain, =, and {count} whole numbers between commas")
+        return stain.strip().casefold(), list(map(int, parts))
+
+    return parse
+
+
+@command
+@click.argument("real", type=Path)
+@click.argument("virtual", type=Path)
+@click.option("-o", "--out", type=Path, help="A folder for each pair's scores and pictures.")
+@click.option("--mpp", type=float, help="µm per pixel, where the files do not state it.")
+@click.option("--control", type=Path, help="A serial section, to align and score beside the virtual stain.")
+@click.option("--preset", type=one_of("pin4", "h-dab"), default="pin4")
+@click.option(
+    "--colour",
+    "colours",
+    type=stain_and_numbers(3),
+    multiple=True,
+    metavar="STAIN=R,G,B",
+    help="The colour that nuclei, amacr, basal or dab starts from.",
+)
+@click.option(
+    "--sample",
+    "samples",
+    type=stain_and_numbers(2),
+    multiple=True,
+    metavar="STAIN=X,Y",
+    help="Take that colour at this pixel of REAL instead.",
+)
+@overwrite_option
+def main(real: Path, virtual: Path, out: Path | None, colours: Any, samples: Any, **options: Any) -> Outcome:
+    """Score a VIRTUAL PIN-4 or DAB stain against the REAL one: two images, or two folders of same-named ones."""
+    from multivstain.analysis.ihc import compare_ihc
+
+    result = compare_ihc(real, virtual, out, colours=dict(colours), samples=dict(samples), **options, progress=True)
+    columns = {"virtual": result} | ({"control": result["control"]} if "control" in result else {})
+    lines = [" " * 18 + "".join(f"{name:>11}" for name in columns)]
+    for key in result:
+        if key.endswith(("_jaccard", "_precision", "_recall")) and key.split("_")[0] in result["colours"]:
+            cells = ("undefined" if each.get(key) is None else f"{each[key]:.3f}" for each in columns.values())
+            lines.append(f"{key:<18}" + "".join(f"{cell:>11}" for cell in cells))
+    return Outcome(result, "\n".join(lines))

@@ -1,0 +1,149 @@
+"""A pair's two images, brought onto the paper's pixel grids and onto the markers' scales."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from multivstain.card import Marker
+from multivstain.errors import MvsError
+from multivstain.geometry import Rect
+from multivstain.pairs import Pair
+from multivstain.slides.colours import marker_colours
+from multivstain.slides.images import Multiplex, read_multiplex, read_rgb
+from multivstain.slides.pixel_size import check_fine_enough, checked_mpp
+from multivstain.slides.raster import ArrayRaster, Rgb, read
+from multivstain.slides.resample import resampled
+
+HE_MPP, PROTEIN_MPP = 0.25, 1.0
+DOWNSCALE = round(PROTEIN_MPP / HE_MPP)
+
+_FULL_SCALE_PERCENTILE = 99.9
+_FIELD_TOLERANCE = 0.02
+
+Planes = NDArray[np.float32]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PairImages:
+    """`protein` is markers × height × width in 0 to 1, and `he` exactly `DOWNSCALE` times its size."""
+
+    he: Rgb
+    protein: Planes
+    scanned: ArrayRaster
+
+    @property
+    def field_um(self) -> tuple[float, float]:
+        """The width and height that both files show. Its last pixels may fill no pixel of `protein`."""
+        return self.scanned.extent.width * self.scanned.mpp[0], self.scanned.extent.height * self.scanned.mpp[1]
+
+
+def read_pair(pair: Pair, markers: Sequence[Marker]) -> PairImages:
+    multiplex = read_multiplex(pair.protein)
+    scanned = _he_of(pair, multiplex)
+    raster = resampled(scanned, (HE_MPP, HE_MPP))
+    height, width = (side // DOWNSCALE for side in raster.extent.shape)
+    if not height or not width:
+        raise MvsError(f"{pair.he} is smaller than one output pixel.\nLeave this pair out.")
+    size = round(raster.extent.width / DOWNSCALE), round(raster.extent.height / DOWNSCALE)
+    protein = resized(_scaled_channels(multiplex, markers, pair.protein), size)[:, :height, :width].clip(0, 1)
+    return PairImages(read(raster, Rect.sized(width, height).scaled(DOWNSCALE)), protein, scanned)
+
+
+def read_pair_shape(pair: Pair) -> tuple[int, int]:
+    """The height and width that `read_pair` will give, to a pixel. The H&E is read only if nothing else tells."""
+    multiplex = read_multiplex(pair.protein)
+    source = multiplex.mpp and (multiplex.channels.shape[1:], multiplex.mpp)
+    (height, width), (x, y) = source or ((he := _he_of(pair, multiplex)).extent.shape, he.mpp)
+    return int(height * y / PROTEIN_MPP + 1e-3), int(width * x / PROTEIN_MPP + 1e-3)
+
+
+def resized(planes: Planes, size: tuple[int, int]) -> Planes:
+    """Each plane, to a width and a height."""
+    method = cv2.INTER_AREA if size[0] < planes.shape[2] else cv2.INTER_LINEAR
+    return np.stack([cv2.resize(plane, size, interpolation=method) for plane in planes], dtype=np.float32)
+
+
+def fit_markers(training: Sequence[Pair]) -> tuple[Marker, ...]:
+    """The first pair's markers, each with one scale for the whole training split.
+
+    Prepared images bring their scale along. 8-bit images and floats in 0 to 1 are already scaled. Anything else is
+    counts, and full scale is the highest 99.9th percentile of any image, or where that is zero the highest value.
+    """
+    first = read_multiplex(training[0].protein)
+    if first.markers:
+        if blank := [marker.name for marker in first.markers if marker.is_blank]:
+            log.warning("%s has no signal in the training split, and is left out.", ", ".join(blank))
+        if len(blank) == len(first.markers):
+            raise MvsError("There is no marker to learn.\nRun mvs-prepare with other --markers.")
+        return tuple(marker for marker in first.markers if not marker.is_blank)
+    names = first.names
+    kinds, percentiles, peaks = {}, [], []
+    for pair in training:
+        channels = in_order(read_multiplex(pair.protein), names, pair.protein)
+        kinds["float" if channels.dtype.kind == "f" else channels.dtype.name] = pair.protein
+        percentiles.append(np.percentile(channels, _FULL_SCALE_PERCENTILE, axis=(1, 2)))
+        peaks.append(channels.max(axis=(1, 2)))
+    if len(kinds) > 1:
+        examples = " and ".join(f"{path} is {kind}" for kind, path in kinds.items())
+        raise MvsError(f"The protein images are on different scales: {examples}.\nSave them all alike.")
+    percentile, peak = np.max(percentiles, axis=0), np.max(peaks, axis=0)
+    if empty := [name for name, value in zip(names, peak, strict=True) if value <= 0]:
+        raise MvsError(f"{', '.join(empty)} is zero in every training image.\nRemove that channel.")
+    scaled_to = 255.0 if "uint8" in kinds else 1.0 if "float" in kinds and peak.max() <= 1 else None
+    scales = np.where(percentile > 0, percentile, peak)
+    return tuple(
+        Marker(name, colour, scaled_to or float(scale), "intensity" if scaled_to else "counts")
+        for name, colour, scale in zip(names, marker_colours(names), scales, strict=True)
+    )
+
+
+def _scaled_channels(multiplex: Multiplex, markers: Sequence[Marker], path: Path) -> NDArray[np.float32]:
+    """The image's values for `markers`, on their scale: 1 is full."""
+    channels = in_order(multiplex, [marker.name for marker in markers], path).astype(np.float32)
+    if multiplex.markers is None and not any(marker.arcsinh for marker in markers):
+        return channels / np.array([marker.full_scale for marker in markers], np.float32)[:, None, None]
+    if not set(markers) <= set(multiplex.markers or ()):
+        raise MvsError(
+            f"{path} is not on the scale of the first training pair.\n"
+            "Take all pairs from one pairs.csv of mvs-prepare: each run and each fold has its own statistics."
+        )
+    return channels
+
+
+def in_order(multiplex: Multiplex, names: Sequence[str], path: Path) -> NDArray[np.number]:
+    index = {name.casefold(): position for position, name in enumerate(multiplex.names)}
+    if missing := [name for name in names if name.casefold() not in index]:
+        raise MvsError(
+            f"{path} has no channel {', '.join(missing)}; it has {', '.join(multiplex.names)}.\n"
+            "Every protein image needs the markers of the first training pair."
+        )
+    return multiplex.channels[[index[name.casefold()] for name in names]]
+
+
+def _he_of(pair: Pair, multiplex: Multiplex) -> ArrayRaster:
+    pixels = read_rgb(pair.he)
+    he_sides, protein_sides = np.array(pixels.shape[1::-1]), np.array(multiplex.channels.shape[:0:-1])
+    ratio_x, ratio_y = protein_sides / he_sides
+    implied = multiplex.mpp and (float(multiplex.mpp[0] * ratio_x), float(multiplex.mpp[1] * ratio_y))
+    option = "the column he_mpp"
+    mpp = checked_mpp(implied, pair.he_mpp, name=str(pair.he), option=option)
+    check_fine_enough(mpp, HE_MPP, name=str(pair.he), option=option)
+    # Each comparison allows for the rounding of the protein image's size to whole pixels.
+    tolerance = _FIELD_TOLERANCE + 1 / protein_sides.min()
+    square = math.isclose(*(implied or (ratio_x, ratio_y)), rel_tol=tolerance)
+    if not square or (implied and not np.allclose(implied, mpp, rtol=tolerance, atol=0)):
+        protein_size = f" at {multiplex.mpp[0]:g} µm" if multiplex.mpp else ""
+        raise MvsError(
+            f"{pair.he} ({he_sides[0]} × {he_sides[1]} px at {mpp[0]:g} µm) and {pair.protein} "
+            f"({protein_sides[0]} × {protein_sides[1]} px{protein_size}) do not cover the same field.\n"
+            "Crop both to the same field, and check he_mpp."
+        )
+    return ArrayRaster(pixels, mpp)
