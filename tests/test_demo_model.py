@@ -33,7 +33,7 @@ def test_pearson_on_the_colon_test_split(demo, data):
     predicted = np.hstack([demo.predict(image, mpp=0.25).reshape(4, -1) for image in images])
     true = np.hstack([tifffile.imread(data / "colon" / row["protein"]).reshape(4, -1) for row in rows])
     assert len(rows) == 50
-    assert np.mean([np.corrcoef(x, y)[0, 1] for x, y in zip(predicted, true, strict=True)]) >= 0.62
+    assert np.mean([np.corrcoef(x, y)[0, 1] for x, y in zip(predicted, true, strict=True)]) >= 0.71
 
 
 def test_dapi_is_on_nuclei_panck_on_glands_and_little_on_glass(demo):
@@ -42,8 +42,7 @@ def test_dapi_is_on_nuclei_panck_on_glands_and_little_on_glass(demo):
     nuclei, glands, tissue = (mask[2::4, 2::4] for mask in (section.nuclei, section.epithelium, section.tissue))
     assert dapi[nuclei].mean() > 3 * dapi[tissue & ~nuclei].mean()
     assert panck[glands].mean() > 2 * panck[tissue & ~glands].mean()
-    # panCK has a background on glass, which docs/training.md lists among the limits.
-    assert (stain[:, ~tissue].mean(axis=1) < [0.02, 0.02, 0.02, 0.08]).all()
+    assert stain[:, ~tissue].mean(axis=1).max() < 0.02
 
 
 def test_dapi_follows_haematoxylin_on_a_real_20x_slide(demo, data):
