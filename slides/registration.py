@@ -34,10 +34,10 @@ _SEARCH_PIXELS = 3e6
 _CANDIDATES_IN_A_FIELD, _CANDIDATES_IN_A_SLIDE = 5, 16
 # Sections shrink and stretch by a few percent. A fit that needs more has found something else.
 _MOST_STRETCH = 1.15
-# Stretching always fits a little better, if only to noise.
-_RIGID_FAVOUR = 1.03
+# Stretching always fits a little better, if only to noise. It must raise the score by this much.
+_RIGID_FAVOUR = 2.5
 # The best of n chance scores is near √(2 ln n). A match must pass that by this much.
-_MARGIN = 2.0
+_MARGIN = 2.2
 # A regular pattern correlates well by chance, and so scores low even against itself. Its rivals then decide.
 _PLAIN_CORRELATION = 0.85
 _RIVAL_SHARE = 0.8
@@ -61,7 +61,7 @@ class Match:
 
 class Registration:
     def __init__(self, nuclei: Image, mpp: float, levels: Sequence[Raster]) -> None:
-        self._levels = levels
+        self._mpp, self._levels = mpp, levels
         # Compressed on the image's own scale, so that counts and intensities look alike.
         self._nuclei = np.arcsinh(nuclei / max(np.abs(nuclei).mean(), np.float32(1e-9)))
         self.size_um = nuclei.shape[1] * mpp, nuclei.shape[0] * mpp
@@ -117,33 +117,19 @@ class Registration:
         for mpp in steps:
             template, template_um = self._template(mpp)
             image, image_um = self._he(placement @ corners(self.size_um), mpp, margin=12)
-            from_um, options = np.linalg.inv(image_um), [(placement, 1.0)]
-            with suppress(cv2.error):
-                if move:
-                    fitted = image_um @ _fitted(template, image, from_um @ placement @ template_um)
-                    options += self._plausible(fitted @ np.linalg.inv(template_um))
-            fits = [(agreement(template, image, from_um @ to @ template_um), to, favour) for to, favour in options]
-            fit, chosen, _ = max(fits, key=lambda each: each[0].correlation * each[2])
+            start = np.linalg.inv(image_um) @ placement @ template_um
+            fit, to_image = _fitted(template, image, start) if move else (agreement(template, image, start), start)
             if fit.score <= best.score / 2:
                 break
-            placement = chosen
+            placement = image_um @ to_image @ np.linalg.inv(template_um)
             best = max(best, fit, key=lambda x: x.score)
         return placement, best
 
-    def _plausible(self, fitted: Affine) -> list[tuple[Affine, float]]:
-        """The fit and the rigid placement nearest to it, each with how much it is favoured."""
-        left, stretches, right = np.linalg.svd(fitted[:2, :2])
-        if np.abs(np.log(stretches)).max() > math.log(_MOST_STRETCH):
-            return []
-        rigid, centre = np.eye(3), (self.size_um[0] / 2, self.size_um[1] / 2, 1)
-        rigid[:2, :2] = left @ right
-        return [(fitted, 1.0), (translation(*((fitted - rigid) @ centre)[:2]) @ rigid, _RIGID_FAVOUR)]
-
     def _template(self, mpp: float) -> tuple[Image, Affine]:
         if mpp not in self._templates:
-            width, height = (max(1, round(side / mpp)) for side in self.size_um)
-            small = np.asarray(cv2.resize(self._nuclei, (width, height), interpolation=cv2.INTER_AREA), np.float32)
-            self._templates[mpp] = structure(small), pixels_to_um((self.size_um[0] / width, self.size_um[1] / height))
+            zoom = max(self._mpp / mpp, 1 / min(self._nuclei.shape))
+            small = cv2.resize(self._nuclei, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_AREA)
+            self._templates[mpp] = structure(np.asarray(small, np.float32)), pixels_to_um((self._mpp / zoom,) * 2)
         return self._templates[mpp]
 
     def _he(self, points_um: Affine, mpp: float, margin: int = 0) -> tuple[Image, Affine]:
@@ -191,8 +177,25 @@ def _around(levels: Sequence[Raster], points_um: Affine, mpp: float, margin: int
     return rgb, pixels_to_um((mpp, mpp)) @ translation(rect.left, rect.top)
 
 
-def _fitted(template: Image, image: Image, start: Affine) -> Affine:
-    """The affine map of highest correlation near `start`."""
+def _fitted(template: Image, image: Image, start: Affine) -> tuple[Agreement, Affine]:
+    """The rigid map of highest correlation near `start`, or an affine one if that is clearly better."""
+    # OpenCV's rigid maps cannot mirror, so the template is mirrored instead.
+    mirrored = np.linalg.det(start) < 0
+    seen = np.ascontiguousarray(template[:, ::-1]) if mirrored else template
+    mirror = translation(template.shape[1] - 1, 0) @ np.diag([-1, 1, 1]) if mirrored else np.eye(3)
+    free, rigid, centre = start @ mirror, np.eye(3), (seen.shape[1] / 2, len(seen) / 2, 1)
+    left, _, right = np.linalg.svd(free[:2, :2])
+    rigid[:2, :2] = left @ right
+    rigid = translation(*((free - rigid) @ centre)[:2]) @ rigid
+    options = [(rigid, _RIGID_FAVOUR), (free, 0.0)]
     criteria = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 25, 1e-4
-    _, fit = cv2.findTransformECC(template, image, start[:2].astype(np.float32), cv2.MOTION_AFFINE, criteria, None, 1)  # type: ignore[call-overload]
-    return np.vstack([fit, (0, 0, 1)])
+    for (guess, favour), motion in zip(options.copy(), (cv2.MOTION_EUCLIDEAN, cv2.MOTION_AFFINE), strict=True):
+        with suppress(cv2.error):
+            fit = cv2.findTransformECC(seen, image, guess[:2].astype(np.float32), motion, criteria, None, 1)[1]  # type: ignore[call-overload]
+            if np.abs(np.log(np.linalg.svd(fit[:, :2])[1])).max() < math.log(_MOST_STRETCH):
+                options.append((np.vstack([fit, (0, 0, 1)]), favour))
+    fits = [(agreement(seen, image, to_image), to_image, favour) for to_image, favour in options]
+    # One standard error serves for all, or a fit could win by making chance look smaller.
+    error = max((fit.correlation / fit.score for fit, _, _ in fits if fit.score), default=1)
+    best, to_image, _ = max(fits, key=lambda each: each[0].correlation / error + each[2])
+    return best, to_image @ mirror
