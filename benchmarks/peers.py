@@ -13,7 +13,7 @@ import numpy as np
 import openslide
 import torch
 
-from multivstain.train.translator import Translator
+from multivstain.train.networks import Shape
 
 TILE = 1024
 # MONAI's inferer takes an image in memory, so it is given the slide in squares of this side.
@@ -24,7 +24,7 @@ SIDES = {"plain": TILE, "monai": 4 * TILE}
 def main(peer: str, job_file: str) -> None:
     job = json.loads(Path(job_file).read_text())
     torch.set_num_threads(job["threads"])
-    network = Translator(job["markers"], width=job["width"], head=job["head"]).eval().to(job["device"])
+    network = Shape(**job["shape"]).build(job["markers"]).eval().to(job["device"])
     infer: Callable[[torch.Tensor], object] = network
     if peer == "monai":
         from monai.inferers.inferer import SlidingWindowInferer

@@ -69,7 +69,10 @@ def peer_job(summaries: Sequence[dict[str, Any]], model_path: str) -> dict[str, 
             job[peer] = [(r.left, r.top, round_up(r.width, TILE), round_up(r.height, TILE)) for r in stained]
         slides.append(job)
     device = "cpu" if summaries[0]["backend"] == "cpu" else "cuda"
-    shape = {name: model.card.training.settings[name] for name in ("width", "head")}
+    settings = model.card.training.settings
+    if not {"width", "head"} <= settings.keys():
+        raise click.ClickException("The peers can only run a network from mvs-train. Pass --no-peers.")
+    shape = {"shape": {name: settings[name] for name in ("network", "width", "head", "singleplex") if name in settings}}
     return {"slides": slides, "threads": usable_cores(), "device": device, "markers": len(model.markers), **shape}
 
 

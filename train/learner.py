@@ -1,7 +1,6 @@
 """One step of learning, for every method. The settings' weights decide which losses and networks take part."""
 
 import copy
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,9 +24,6 @@ R1_EVERY = 16
 _R1_GAMMA = 2e-4
 # In the warm-up, of the coarse outputs, which only the discriminator will look at.
 _COARSE_WEIGHT = 0.1
-
-# Each undoes itself.
-_MIRRORS: tuple[Callable[[Tensor], Tensor], ...] = (lambda x: x.flip(2), lambda x: x.mT, lambda x: x.flip(2, 3))
 
 Losses = dict[str, Tensor]
 
@@ -105,8 +101,6 @@ class Learner:
             losses["pyramid"] = pyramid_l1(difference) / share
         if settings.mse_weight:
             losses["mse"] = difference.square().mean() / share
-        if settings.consistency_weight:
-            losses["consistency"] = (fake[-1] - self._mirrored_stain(batch, step)).square().mean() / share
         if settings.acp_weight:
             losses["acp"] = self._acp_loss(fake[-1], batch, step)
         terms = [getattr(settings, f"{name}_weight") * loss for name, loss in losses.items() if loss.requires_grad]
@@ -131,14 +125,6 @@ class Learner:
         self._team.average_gradients(discriminator.parameters())
         self._its_optimiser.step()
         return losses
-
-    @torch.no_grad()
-    def _mirrored_stain(self, batch: Batch, step: int) -> Tensor:
-        """The running average's answer to the batch seen in a mirror. Agreeing with it averages over orientations."""
-        mirror = _MIRRORS[step % len(_MIRRORS)]
-        with self._precision:
-            stain = self.average(mirror(batch.he).contiguous(memory_format=torch.channels_last))
-        return mirror(stain.float()) * batch.mask
 
     def _acp_loss(self, fake: Tensor, batch: Batch, step: int) -> Tensor:
         settings, team = self._settings, self._team

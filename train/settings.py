@@ -20,7 +20,7 @@ CROP_STEP = 256
 
 FILE_SETTINGS = ("init", "encoder_weights")
 
-_WEIGHTS = ("adversarial_weight", "l1_weight", "pyramid_weight", "acp_weight", "mse_weight", "consistency_weight")
+_WEIGHTS = ("adversarial_weight", "l1_weight", "pyramid_weight", "acp_weight", "mse_weight")
 _COMMON = dict.fromkeys(_WEIGHTS, 0.0) | {"restain": 1.0, "warm_up": 0.0, "weight_decay": 0.05, "average": 0.02}
 # Appendix D of the paper.
 _PAPER: dict[str, Any] = _COMMON | {
@@ -85,9 +85,6 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     l1_weight: Annotated[float, _is("Of plain L1.")] = _BY_METHOD
     pyramid_weight: Annotated[float, _is("Of Gaussian-pyramid L1.")] = _BY_METHOD
     mse_weight: Annotated[float, _is("Of the mean squared error.")] = _BY_METHOD
-    consistency_weight: Annotated[float, _is("Of the squared distance from the running average's mirrored stain.")] = (
-        _BY_METHOD
-    )
     acp_weight: Annotated[float, _is("Of the Adaptive Contrastive Perceptual loss.")] = _BY_METHOD
     acp_ramp: Annotated[float, _is("The last share of the run, over which ACP's adaptive weights come in.")] = 0.2
     acp_images: Annotated[int, _is("Marker images that ACP draws from each batch; 0 takes all.")] = 0
