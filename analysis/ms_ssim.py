@@ -29,5 +29,5 @@ def ms_ssim(predicted: NDArray[np.float32], true: NDArray[np.float32], scales: i
         )
         even = images[:, : images.shape[1] // 2 * 2, : images.shape[2] // 2 * 2]
         rows = even[:, ::2] + even[:, 1::2]
-        images = (rows[..., ::2] + rows[..., 1::2]) / np.float32(4)
+        images = np.asarray((rows[..., ::2] + rows[..., 1::2]) / 4, np.float32)
     return math.prod(max(float(term), 0) ** weight for term, weight in zip(terms, _WEIGHTS, strict=False))

@@ -25,7 +25,7 @@ MARKERS = 10
 
 def timed(name: str, *arguments: object) -> str:
     started = time.perf_counter()
-    command = [Path(sysconfig.get_path("scripts"), name), *map(str, arguments)]
+    command = [str(Path(sysconfig.get_path("scripts"), name)), *map(str, arguments)]
     process = subprocess.Popen(command, stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     if status:

@@ -88,7 +88,8 @@ def main(pairs: Path, out: Path, width: int, jobs: int, **budget: Any) -> None:
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         runs = []
         for name, table, changes in rows:
-            settings = Settings(**budget | changes | ({} if name.startswith("residual") else {"width": width}))
+            size: dict[str, Any] = {} if name.startswith("residual") else {"width": width}
+            settings = Settings(**budget, **changes, **size)
             runs.append(pool.submit(trained, table, out / name, settings, max(1, usable_cores() // jobs)))
         models = [model for run in runs if (model := run.result())]
     scores = evaluate(pairs, models, out, overwrite=True, progress=True).scores

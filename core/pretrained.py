@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from multivstain.errors import MvsError
 
@@ -37,13 +38,21 @@ def weights_file(name: str) -> Path:
         ) from error
 
 
+def import_timm() -> Any:
+    try:
+        import timm
+    except RuntimeError as error:
+        raise MvsError(
+            f"timm cannot be imported: {error}.\nInstall torch and torchvision together, so that their builds match."
+        ) from error
+    return timm
+
+
 def _repository(name: str) -> str:
     if "." in name:
         return f"timm/{name}"
     if name.startswith("vgg"):
         return f"timm/{name}.tv_in1k"
-    import timm
-
-    if not (config := timm.models.get_pretrained_cfg(name)) or not config.tag:
+    if not (config := import_timm().models.get_pretrained_cfg(name)) or not config.tag:
         raise MvsError(f"timm has no pretrained model {name!r}.\nGive a name such as vgg16 or resnet18.")
     return f"timm/{name}.{config.tag}"

@@ -3,14 +3,13 @@
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from multivstain.errors import MvsError
-from multivstain.pretrained import weights_file
+from multivstain.pretrained import import_timm, weights_file
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Convolutions between the poolings.
@@ -75,10 +74,9 @@ def load_encoder(name: str, weights: str = "") -> Encoder:
     path = Path(weights) if weights else weights_file(name)
     if architecture in _VGG_STAGES:
         return Encoder(_filled(Vgg(architecture), path, name), _VGG_WIDTHS)
-    import timm
-
+    timm = import_timm()
     try:
-        body: Any = timm.create_model(name, features_only=True)
+        body = timm.create_model(name, features_only=True)
     except (RuntimeError, AssertionError) as error:
         raise MvsError(f"timm gives no feature maps for {name}: {error}.\nChoose another --encoder.") from error
     config = body.pretrained_cfg
