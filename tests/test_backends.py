@@ -105,9 +105,9 @@ def test_the_reshaped_graph_gives_the_same_values(contextless_model, section):
 def test_another_stem_is_left_alone(model):
     graph = onnx.load(model.path)
     graph.graph.node[2].attribute.append(onnx.helper.make_attribute("dilations", [2, 2]))
-    before = graph.SerializeToString()
+    before = hash(graph.SerializeToString())
     reshape_for_cpu(graph, 256)
-    assert graph.SerializeToString() == before
+    assert hash(graph.SerializeToString()) == before
 
 
 def test_torch_refuses_an_unknown_operator_by_name(model):

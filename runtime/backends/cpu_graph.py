@@ -33,11 +33,12 @@ _CHANNELS_FIRST, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 def reshape_for_cpu(model: onnx.ModelProto, stride: int) -> None:
     """Rewrite a float32 `model` in place, to the same values on windows that are multiples of `stride`.
 
-    A foreign graph is left as it is.
+    A foreign graph is left as it is, and so is one whose convolutions have attributes that would be lost.
     """
-    if model.producer_name != PRODUCER:
-        return
     graph = model.graph
+    convolutions = (node for node in graph.node if node.op_type == "Conv")
+    if model.producer_name != PRODUCER or any(attributes_of(node).keys() != _HALVING.keys() for node in convolutions):
+        return
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     image, planar, new = graph.input[0].name, graph.node[1].output[0], Builder("cpu/")
     stem, rest = graph.node[: len(_STEM)], graph.node[len(_STEM) :]
