@@ -10,15 +10,16 @@ import onnx
 from msgspec import Meta
 from onnx import TensorProto, helper
 
-from multivstain.card import Card, Geometry, Marker, Positive, Training
+from multivstain.card import Card, Geometry, Positive
 from multivstain.errors import ModelError
 from multivstain.export.verify import run_float32
+from multivstain.geometry import round_up
 from multivstain.runtime.backends.builder import Builder
 from multivstain.runtime.backends.reference import TOLERANCE
 from multivstain.runtime.model_file import has_card
-from multivstain.slides.colours import marker_colours
 from multivstain.slides.synthetic import generate_section
 from multivstain.toml import as_struct, read_toml
+from multivstain.train.imported import imported_card
 
 EXAMPLE = """\
 markers = ["CD3", "CD20"]
@@ -71,10 +72,7 @@ def wrapped(source: Path, description: Path | None) -> tuple[onnx.ModelProto, Ca
     model.graph.input.append(helper.make_tensor_value_info(_INPUT, TensorProto.UINT8, [1, *dimensions, 3]))
     _finish(model, said, side, geometry, source)
     _try_out(model, geometry, source)
-    colours = marker_colours(said.markers)
-    markers = tuple(Marker(*marker, 1.0, "intensity") for marker in zip(said.markers, colours, strict=True))
-    training = Training({"imported_from": "ONNX"}, 0, 0, ())
-    return model, Card(markers=markers, geometry=geometry, note=said.note, training=training, validation={})
+    return model, imported_card(said.markers, geometry, origin="ONNX", note=said.note)
 
 
 def _load(path: Path) -> onnx.ModelProto:
@@ -134,7 +132,7 @@ def _geometry(said: Description, own_side: int | None, description: Path) -> Geo
         input_mpp=said.input_mpp,
         output_mpp=output_mpp,
         native_mpp=(said.input_mpp * (1 - _NATIVE_TOLERANCE), said.input_mpp * (1 + _NATIVE_TOLERANCE)),
-        stride=downscale if side else step * math.ceil(_STRIDE / step),
+        stride=downscale if side else round_up(_STRIDE, step),
         context_before=0,
         context_after=0,
         exact=False,

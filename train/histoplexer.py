@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 from torch import Tensor
 
-from multivstain.card import Card, Marker, Training
+from multivstain.card import Card
 from multivstain.errors import ModelError
-from multivstain.slides.colours import marker_colours
+from multivstain.train.imported import imported_card
 from multivstain.train.networks import Shape
 from multivstain.train.translator import Translator
 
@@ -52,10 +52,7 @@ def import_histoplexer(weights: Mapping[str, Tensor], path: Path) -> tuple[Card,
             f"The weights in {path} do not fit its config.json ({len(config.markers)} markers, ngf {config.ngf}).\n"
             "Put the config.json of the same training run beside it."
         ) from error
-    colours = marker_colours(config.markers)
-    markers = tuple(Marker(*marker, 1.0, "intensity") for marker in zip(config.markers, colours, strict=True))
-    training = Training({"imported_from": "HistoPlexer"}, 0, 0, ())
-    card = Card(markers=markers, geometry=translator.geometry, note=_NOTE, training=training, validation={})
+    card = imported_card(config.markers, translator.geometry, origin="HistoPlexer", note=_NOTE)
     return card, Shape(width=config.ngf, head="relu"), translator
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from multivstain.geometry import ceil_div
 from multivstain.train.acp import SCALE, Acp
 from multivstain.train.augment import Batch
 from multivstain.train.discriminator import Discriminator
@@ -134,7 +135,7 @@ class Learner:
             batch.protein,
             batch.mask,
             ramp=acp_ramp(step, settings),
-            images=-(-settings.acp_images // team.size),
+            images=ceil_div(settings.acp_images, team.size),
             random=torch.Generator(team.device).manual_seed(seed),
         )
         # It has the loss's value, and hands the finished gradient on to the translator.

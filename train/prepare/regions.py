@@ -14,7 +14,7 @@ from multivstain.analysis.cell_files import read_centres, read_labels
 from multivstain.geometry import Rect
 from multivstain.slides.absorbance import haematoxylin
 from multivstain.slides.images import write_multiplex, write_png
-from multivstain.slides.matching import LEAST_OVERLAP, Image
+from multivstain.slides.matching import LEAST_OVERLAP, Image, translation
 from multivstain.slides.opening import open_he
 from multivstain.slides.pair_images import HE_MPP
 from multivstain.slides.pixel_size import check_fine_enough, checked_mpp
@@ -143,7 +143,7 @@ def _located(registration: Registration, source: Source, he: Raster, mpp: float)
 
 def _he_of(part: Rect, levels: Sequence[Raster], match: Match, mpp: float) -> Rgb:
     scale = mpp / HE_MPP
-    from_part = np.array([[1, 0, part.left * mpp], [0, 1, part.top * mpp], [0, 0, 1]])
+    from_part = translation(part.left * mpp, part.top * mpp)
     shape = round(part.height * scale), round(part.width * scale)
     return placed_he(levels, match.placement @ from_part, shape, HE_MPP)
 

@@ -14,13 +14,12 @@ from skimage.filters import threshold_otsu
 
 from multivstain.card import Arcsinh, Marker
 from multivstain.slides.colours import marker_colours
+from multivstain.slides.pair_images import Planes
 
 CLIP_PERCENTILE, COFACTOR = 99.9, 1.0
 
 _BLUR_SIDE, _BLUR_SIGMA = 3, 3.0
 _BINS = 256
-
-Planes = NDArray[np.float32]
 
 log = logging.getLogger(__name__)
 
