@@ -1,93 +1,193 @@
-"""Cells that another program found: QuPath's GeoJSON, HoVer-Net's JSON, a table of centres, or a label image."""
+"""Cells that another program found: GeoJSON, HoVer-Net's or CellViT's JSON, a table of centres, or a label image."""
 
 import math
-from collections.abc import Iterable, Iterator
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import cv2
 import ijson
 import numpy as np
-import tifffile
-from numpy.typing import NDArray
+from scipy.spatial import KDTree
 
-from multivstain.analysis.cells import Labels, as_labels, mask_centres
+from multivstain.analysis.label_images import centres_in_labels
 from multivstain.analysis.nuclei import Points
 from multivstain.errors import MvsError
 from multivstain.geometry import Rect
-from multivstain.slides.geojson import CELL_TYPES, features_prefix, json_stream, object_type
-from multivstain.slides.images import read_array
+from multivstain.slides.geojson import (
+    CELL_TYPES,
+    class_of,
+    features_prefix,
+    json_stream,
+    object_type,
+    stated_pixel_size,
+)
 from multivstain.slides.raster import Mpp
-from multivstain.slides.readers.scan import decoding
+from multivstain.slides.slide import Slide
 from multivstain.tables import TABLE_SUFFIXES, rows_of
 
 _UM_ALIASES = {
     f"{axis}_um": (f"centroid_{axis}_µm", f"centroid_{axis}_μm", f"centroid_{axis}_um", f"{axis}_μm") for axis in "xy"
 }
-_EXPECTED = "GeoJSON or HoVer-Net's JSON"
-_BAND_PIXELS = 2**22
+_ALIASES = _UM_ALIASES | {"classification": ("class",), "image": ("slide",)}
+_EXPECTED = "GeoJSON, or the JSON of HoVer-Net or CellViT"
+_JSON_SUFFIXES = (".json", ".geojson")
+# A cell whose centre is just past the edge is left out. One that lies further out is another image's.
+_PAST_EDGE_UM, _ROUNDING_UM = 20, 0.02
+_WIDEST_CELL_UM = 60
+_NUCLEUS_TO_MIDDLE_UM = 10
+
+# What an object's class says that it is.
+_CELL, _NUCLEUS, _BODY, _NO_CELL = range(4)
+
+# Its x and y, and what its class says.
+Found = tuple[float, float, int]
 
 
-def read_centres(path: Path, bounds: Rect, mpp: Mpp, *, geojson_mpp: Mpp | None = None) -> Points:
-    """For an H&E with those bounds and pixel size. GeoJSON is in its pixels, unless it has a size of its own."""
+@dataclass(frozen=True)
+class Origin:
+    """What other programs knew of the H&E: its file's names, the `whole` file in pixels, and the `objective`."""
+
+    names: Sequence[str] = ()
+    whole: Rect | None = None
+    objective: float | None = None
+
+    @classmethod
+    def of(cls, slide: Slide) -> "Origin":
+        return cls([slide.path.name], slide.whole, slide.objective)
+
+
+def read_centres(
+    path: Path, bounds: Rect, mpp: Mpp, *, geojson_mpp: Mpp | None = None, origin: Origin | None = None
+) -> Points:
+    """In µm, for an H&E with those bounds and pixel size. GeoJSON is in its pixels, unless it has a size of its own."""
     if not path.is_file():
         raise MvsError(f"There is no file {path}.\nCheck the path.")
-    suffix, size_um = path.suffix.lower(), np.array([bounds.width, bounds.height]) * mpp
-    if suffix in (".json", ".geojson"):
-        prefix = features_prefix(path, _EXPECTED)
-        centres = (
-            _from_hover_net(path, bounds, mpp) if prefix is None else _from_geojson(path, prefix) * (geojson_mpp or mpp)
-        )
-    elif suffix in TABLE_SUFFIXES:
-        rows = rows_of(path, required=list(_UM_ALIASES), aliases=_UM_ALIASES)
-        centres = _as_points((row.number("x_um"), row.number("y_um")) for row in rows)
+    suffix, origin = path.suffix.lower(), origin or Origin()
+    if suffix in TABLE_SUFFIXES:
+        centres = _from_table(path, origin.names)
+    elif suffix not in _JSON_SUFFIXES:
+        centres = centres_in_labels(path, bounds, origin.whole or bounds, mpp)
+    elif (prefix := features_prefix(path, _EXPECTED)) is not None:
+        centres = _from_geojson(path, prefix, stated_pixel_size(path, _EXPECTED) or geojson_mpp or mpp)
     else:
-        centres = _from_labels(path, size_um)
-    if not ((centres >= 0) & (centres <= size_um)).all():
+        centres = _from_own_json(path, bounds, mpp, origin.objective)
+    size_um = np.array([bounds.width, bounds.height]) * mpp
+    if not ((centres >= -_PAST_EDGE_UM) & (centres <= size_um + _PAST_EDGE_UM)).all():
         raise MvsError(f"Some cells in {path} lie outside the H&E.\nGive the cells that were found on that very image.")
-    return centres
+    on_image = ((centres >= -_ROUNDING_UM) & (centres <= size_um + _ROUNDING_UM)).all(axis=1)
+    return moved_inside(centres[on_image], bounds, mpp)
 
 
-def read_labels(path: Path, aspect: float) -> Labels:
-    """It may have any size, but must be `aspect` times as wide as high."""
-    is_array = path.suffix.lower() in (".tif", ".tiff", ".npy")
-    image = read_array(path) if is_array else cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
-    if image is None or (image := image.squeeze()).ndim != 2 or (image != image.round()).any():
-        raise MvsError(f"{path} is not a label image.\nSave one plane of whole numbers, with 0 between the cells.")
-    _check_aspect(path, image.shape, aspect)
-    return as_labels(image)
+def moved_inside(centres: Points, bounds: Rect, mpp: Mpp) -> Points:
+    """Rounding can put a centre just past the image's edge."""
+    return np.asarray(centres.clip(0, np.multiply([bounds.width, bounds.height], mpp) - _ROUNDING_UM))
 
 
-def _check_aspect(path: Path, shape: tuple[int, ...], aspect: float) -> None:
-    if abs(shape[1] - aspect * shape[0]) > max(1 + aspect, 0.01 * shape[1]):
-        raise MvsError(f"{path} has the shape {shape}, and so shows another field.\nGive the mask of this image.")
+def needs_frame(path: Path) -> bool:
+    """Whether its coordinates are pixels, of an image that it does not name."""
+    is_geojson = path.suffix.lower() in _JSON_SUFFIXES and features_prefix(path, _EXPECTED) is not None
+    return is_geojson and stated_pixel_size(path, _EXPECTED) is None
 
 
-def _as_points(pairs: Iterable[Any]) -> Points:
-    return np.asarray(np.fromiter(pairs, np.dtype((np.float64, 2))), np.float64).reshape(-1, 2)
+@cache
+def _meaning(class_name: str) -> int:
+    name = class_name.strip().casefold()
+    if name.endswith("*") or name.startswith("subcellular"):
+        return _NO_CELL
+    return {"nuclei": _NUCLEUS, "nucleus": _NUCLEUS, "cells": _BODY, "cell": _BODY}.get(name, _CELL)
 
 
-def _from_geojson(path: Path, prefix: str) -> Points:
-    with json_stream(path, _EXPECTED) as stream:
-        features = ijson.items(stream, prefix, use_float=True)
-        cells = (each for each in features if object_type(each, "cell") in CELL_TYPES)
-        centres = _as_points(xy for each in cells for xy in _centres(each.get("nucleusGeometry") or each["geometry"]))
-    if not len(centres) and _has_features(path, prefix):
-        raise MvsError(f"{path} holds annotations, and no cells.\nExport the detections.")
-    return centres
+def _each_cell_once(objects: Iterable[Found], scale: Mpp = (1, 1)) -> Points:
+    """InstanSeg gives a cell's nucleus and its body as two objects, and overlapping tiles give one cell twice."""
+    found = np.fromiter(objects, np.dtype((np.float64, 3))).reshape(-1, 3)
+    centres, meanings = found[:, :2] * scale, found[:, 2]
+    kept, nuclei, bodies = meanings != _NO_CELL, meanings == _NUCLEUS, meanings == _BODY
+    if nuclei.any() and bodies.any() and np.isfinite(centres).all():
+        kept[bodies] = KDTree(centres[nuclei]).query(centres[bodies])[0] > _NUCLEUS_TO_MIDDLE_UM
+    centres = centres[kept]
+    _, firsts = np.unique(centres.round(2) @ (1, 1j), return_index=True)
+    return np.asarray(centres[np.sort(firsts)])
 
 
-def _has_features(path: Path, prefix: str) -> bool:
-    with json_stream(path, _EXPECTED) as stream:
-        return next(ijson.items(stream, prefix), None) is not None
+def _from_table(path: Path, names: Sequence[str]) -> Points:
+    """QuPath exports the objects of every kind, from every image of a project, as one table."""
+    by_image, others = defaultdict[str, list[Found]](list), 0
+    for row in rows_of(path, required=list(_UM_ALIASES), aliases=_ALIASES):
+        cells = by_image[row.text("image")]
+        if row.text("object_type").casefold() in ("", *CELL_TYPES):
+            cells.append((row.number("x_um") or 0, row.number("y_um") or 0, _meaning(row.text("classification"))))
+        else:
+            others += 1
+    cells = _of_this_image(by_image, names, path)
+    if others and not cells:
+        raise _no_cells(path)
+    return _each_cell_once(cells)
 
 
-def _centres(geometry: Any) -> list[Any]:
-    """Each point is a cell. Of a cell in several parts, the largest counts."""
+def _of_this_image(by_image: Mapping[str, list[Found]], names: Sequence[str], path: Path) -> list[Found]:
+    if len(by_image) <= 1:
+        return next(iter(by_image.values()), [])
+    # QuPath may add the name of a series to that of the file.
+    pattern = "|".join(rf"{re.escape(name)}( - .*)?" for name in names)
+    if len(own := [image for image in by_image if image and re.fullmatch(pattern, image, re.IGNORECASE)]) != 1:
+        raise MvsError(
+            f"{path} has the cells of {len(by_image)} images, such as {' and '.join(list(by_image)[:2])}, and their "
+            "names do not tell which is this slide.\nExport this slide's cells alone."
+        )
+    return by_image[own[0]]
+
+
+def _from_geojson(path: Path, prefix: str, mpp: Mpp) -> Points:
+    """In a file without detections, annotations count if each part of them is a point, or as small as a cell."""
+    widest, kinds = _WIDEST_CELL_UM / min(mpp), set[str]()
+
+    def objects(wanted: Sequence[str]) -> Iterator[Found]:
+        with json_stream(path, _EXPECTED) as stream:
+            for feature in ijson.items(stream, prefix, use_float=True):
+                kinds.add(kind := object_type(feature, "cell"))
+                if kind not in wanted:
+                    continue
+                geometry, meaning = feature.get("nucleusGeometry") or feature["geometry"], _meaning(class_of(feature))
+                if kind == "annotation" and not _is_cell_sized(geometry, widest):
+                    raise _no_cells(path)
+                for x, y in _centres(geometry, widest, is_one=kind != "annotation"):
+                    yield float(x), float(y), meaning
+
+    centres = _each_cell_once(objects(CELL_TYPES), mpp)
+    if not kinds or kinds & set(CELL_TYPES):
+        return centres
+    if "annotation" not in kinds:
+        raise _no_cells(path)
+    return _each_cell_once(objects(["annotation"]), mpp)
+
+
+def _no_cells(path: Path) -> MvsError:
+    return MvsError(f"{path} holds annotations, and no cells.\nExport the detections.")
+
+
+def _outlines(geometry: Any) -> list[Any]:
+    polygons = [geometry["coordinates"]] if geometry["type"] == "Polygon" else geometry["coordinates"]
+    return [rings[0] for rings in polygons]
+
+
+def _is_cell_sized(geometry: Any, widest: float) -> bool:
+    if not geometry["type"].endswith("Polygon"):
+        return bool(geometry["type"].endswith("Point"))
+    return all(np.ptp(outline, axis=0).max() <= widest for outline in _outlines(geometry))
+
+
+def _centres(geometry: Any, widest: float, *, is_one: bool) -> list[Any]:
+    """Each point is a cell. Of one cell in several parts the largest counts, but parts far apart are not one cell."""
     kind, coordinates = geometry["type"], geometry["coordinates"]
     if kind.endswith("Point"):
         return [point[:2] for point in ([coordinates] if kind == "Point" else coordinates)]
-    return [max(_area_and_centre(rings[0]) for rings in ([coordinates] if kind == "Polygon" else coordinates))[1]]
+    parts = list(map(_area_and_centre, _outlines(geometry)))
+    centres = [centre for _, centre in parts]
+    return [max(parts)[1]] if len(parts) > 1 and is_one and np.ptp(centres, axis=0).max() <= widest else centres
 
 
 def _area_and_centre(ring: list[list[float]]) -> tuple[float, tuple[float, float]]:
@@ -102,49 +202,22 @@ def _area_and_centre(ring: list[list[float]]) -> tuple[float, tuple[float, float
     return abs(area), (left + sum_x / 3 / area, top + sum_y / 3 / area) if area else (left, top)
 
 
-def _from_hover_net(path: Path, bounds: Rect, mpp: Mpp) -> Points:
-    """On a whole slide it works at the magnification that it states, and knows nothing of bounds."""
+def _from_own_json(path: Path, bounds: Rect, mpp: Mpp, objective: float | None) -> Points:
+    """CellViT lists its cells in QuPath's frame. HoVer-Net numbers them, and knows nothing of bounds."""
     with json_stream(path, _EXPECTED) as stream:
-        opening = (value for prefix, event, value in ijson.parse(stream, use_float=True) if prefix in ("", "mag"))
-        _, first_key, value = (next(opening, None) for _ in range(3))
+        opening = (value for prefix, _, value in ijson.parse(stream, use_float=True) if prefix in ("", "mag"))
+        _, first_key, magnification = (next(opening, None) for _ in range(3))
+    if first_key in ("wsi_metadata", "type_map", "processed_patches", "cells"):
+        with json_stream(path, _EXPECTED) as stream:
+            centroids = ijson.items(stream, "cells.item.centroid", use_float=True)
+            return _each_cell_once(((x, y, _CELL) for x, y in centroids), mpp)
     with json_stream(path, _EXPECTED) as stream:
         nuclei = ijson.kvitems(stream, "nuc" if first_key in ("mag", "nuc") else "", use_float=True)
-        centres = _as_points(nucleus["centroid"] for _, nucleus in nuclei)
-        zoom = 2 ** round(math.log2(10 / value / mpp[0])) if first_key == "mag" and value else 1
+        centres = _each_cell_once((x, y, _CELL) for x, y in (nucleus["centroid"] for _, nucleus in nuclei))
+        zoom = _zoom_from(magnification, objective, mpp) if first_key == "mag" and magnification else 1
     return np.asarray((centres * zoom - (bounds.left, bounds.top)) * mpp)
 
 
-def _from_labels(path: Path, size_um: NDArray[np.float64]) -> Points:
-    """A TIFF of numbered cells is read piece by piece, and so may be of a whole slide."""
-    aspect = size_um[0] / size_um[1]
-    if path.suffix.lower() in (".tif", ".tiff"):
-        with decoding(path), tifffile.TiffFile(path) as tiff:
-            page = tiff.pages.first
-            if len(tiff.series[0]) == 1 and page.ndim == 2 and np.dtype(page.dtype).kind in "ui":
-                _check_aspect(path, page.shape, aspect)
-                if len(centres := _numbered_centres(_pieces(page))) != 1:
-                    return centres * size_um / page.shape[::-1]
-    labels = read_labels(path, aspect)
-    return mask_centres(labels, (size_um[0] / labels.shape[1], size_um[1] / labels.shape[0]))
-
-
-def _pieces(page: tifffile.TiffPage) -> Iterator[tuple[int, int, Labels]]:
-    """Each with its left and top."""
-    for values, (_, _, top, left, _), _ in page.segments(maxworkers=1):
-        if values is not None:
-            inside = values[0, : page.imagelength - top, : page.imagewidth - left, 0]
-            rows = max(1, _BAND_PIXELS // inside.shape[1])
-            yield from ((left, top + y, inside[y : y + rows]) for y in range(0, len(inside), rows))
-
-
-def _numbered_centres(pieces: Iterable[tuple[int, int, Labels]]) -> Points:
-    def totals(labels: Labels, *columns: NDArray[Any]) -> tuple[NDArray[Any], ...]:
-        present, index = np.unique(labels, return_inverse=True)
-        return present, *(np.bincount(index, column, len(present)) for column in columns)
-
-    parts = []
-    for left, top, labels in pieces:
-        y, x = (labels > 0).nonzero()
-        parts.append(totals(labels[y, x], np.ones(len(x)), x + (left + 0.5), y + (top + 0.5)))
-    _, count, sum_x, sum_y = totals(*map(np.concatenate, zip(*parts, strict=True))) if parts else np.ones((4, 0))
-    return np.column_stack([sum_x / count, sum_y / count])
+def _zoom_from(magnification: float, objective: float | None, mpp: Mpp) -> float:
+    """HoVer-Net scales a slide by the objective that it states. A converted file has only its pixel size to go by."""
+    return objective / magnification if objective else 2.0 ** round(math.log2(10 / magnification / mpp[0]))

@@ -11,7 +11,9 @@ from matplotlib.figure import Figure
 
 from multivstain import __version__
 from multivstain.analysis.fold import Measured
+from multivstain.analysis.leaks import SlideScore
 from multivstain.analysis.pages import as_address, embedded, render
+from multivstain.analysis.pair_scores import PairScores
 from multivstain.analysis.pixels import PixelSums
 from multivstain.analysis.scoring import ALL, MEAN, Figures
 from multivstain.analysis.stainers import BLANK, COLOUR
@@ -25,25 +27,29 @@ _TITLES = {
     "coexpression_nmse": "NMSE ↓",
     "coexpression_pairs_left_out": "pairs left out",
     "pearson": "Pearson r ↑",
+    "pearson_median": "r within a region ↑",
     "psnr": "PSNR ↑",
     "rmse": "RMSE ↓",
     "cell_auc": "cell AUC ↑",
     "density_r": "density r ↑",
     "density_bias": "density bias",
+    "lab_shift": "lab shift ↓",
 }
 _MOST_PAIRS = 60
+_MOST_LEAK = 0.1
 _SHAPES = "o^sDvP"
 
 
 def write_page(
     path: Path,
     split: str,
-    markers: Sequence[str],
-    regions: Sequence[Measured],
+    on_pairs: PairScores,
+    on_slides: Mapping[str, Sequence[SlideScore]],
     figures: Mapping[str, Figures],
-    groups: Mapping[tuple[str, str], Mapping[str, Figures]],
     notes: Sequence[str],
 ) -> None:
+    regions, groups = on_pairs.regions, on_pairs.groups
+    markers = on_pairs.markers or list(dict.fromkeys(m for each in figures.values() for m, _ in each if m != MEAN))
     metrics = [metric for metric in _TITLES if any(key[1] == metric for each in figures.values() for key in each)]
     by_marker = [metric for metric in metrics if not metric.startswith("coexpression")]
     models = [name for name in figures if name not in (COLOUR, BLANK)]
@@ -52,11 +58,13 @@ def write_page(
         return [_cell(each, MEAN if metric in by_marker else ALL, metric) for metric in metrics]
 
     def doubt(name: str, marker: str) -> bool:
-        own, colour = (figures[key].get((marker, "pearson"), 0) for key in (name, COLOUR))
-        return name in models and own <= colour + 0.05
+        own, colour = (figures.get(key, {}).get((marker, "pearson"), 0) for key in (name, COLOUR))
+        return bool(regions) and name in models and own <= colour + 0.05
 
-    with rc_context({"text.parse_math": False, "font.size": 9}):
-        plots = {"coexpression": _figure_2(markers, regions), "densities": _densities(markers, regions)}
+    plots = {}
+    if regions:
+        with rc_context({"text.parse_math": False, "font.size": 9}):
+            plots = {"coexpression": _figure_2(markers, regions), "densities": _densities(markers, regions)}
     render(
         path,
         "evaluation.html",
@@ -78,12 +86,28 @@ def write_page(
             ([*group, name], overall(each), False) for group, own in groups.items() for name, each in own.items()
         ],
         plots=plots,
-        examples={name: _examples(name, regions) for name in models},
+        examples={name: _examples(name, regions) for name in models if regions},
+        slides=[_slide(name, score) for name, scores in on_slides.items() for score in scores],
     )
+
+
+def _slide(name: str, score: SlideScore) -> dict[str, object]:
+    rows = [
+        (
+            [leak.marker, leak.kind],
+            [f"{leak.absent:.3f}", f"{leak.present:.3f}", "—" if np.isnan(leak.share) else f"{leak.share:.2f}"],
+            not leak.share <= _MOST_LEAK,
+        )
+        for leak in score.leaks
+    ]
+    pictures = {"H&E": as_address(score.he, "jpeg")} | {m: as_address(plane) for m, plane in score.planes.items()}
+    return {"model": name, "name": score.slide.he.name, "rows": rows, "pictures": pictures, "um": score.um}
 
 
 def _cell(figures: Figures, marker: str, metric: str) -> str:
     value, low, high = (figures.get((marker, metric + end)) for end in ("", "_low", "_high"))
+    if metric == "pearson_median":
+        low, high = (figures.get((marker, f"pearson_{quartile}")) for quartile in ("q1", "q3"))
     style = {"psnr": ".1f", "fid": ".1f", "density_bias": "+.0%", "coexpression_pairs_left_out": ".0f"}.get(
         metric, ".3f"
     )

@@ -1,35 +1,41 @@
-"""Scoring models, or other tools' predictions, on a split of pairs."""
+"""Scoring models, or other tools' predictions, on a split of pairs and on annotated slides."""
 
-import logging
+import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from multivstain.analysis.eval_page import write_page
-from multivstain.analysis.fold import Fold, Given, Measured
-from multivstain.analysis.ms_ssim import scales_for
-from multivstain.analysis.scoring import LEAST_PATIENTS, Figures, figures_of, intervals
+from multivstain.analysis.fold import Fold, Given
+from multivstain.analysis.lab_shift import MOST_FIELDS, movement_of
+from multivstain.analysis.leaks import (
+    EXAMPLE,
+    AnnotatedSlide,
+    SlideScore,
+    check_classes,
+    fields_of,
+    list_annotated,
+    read_expectations,
+    score_slide,
+    worst_leaks,
+)
+from multivstain.analysis.pair_scores import PairScores, score_pairs
+from multivstain.analysis.scoring import Figures, figures_of
 from multivstain.analysis.stainers import BLANK, COLOUR, FolderStainer, ModelStainer, rescaled
-from multivstain.analysis.tallies import Scores, scores_of, summed
+from multivstain.analysis.storing import REAL_THRESHOLD, THRESHOLD, Validation, merged
 from multivstain.errors import MvsError
 from multivstain.files import PathLike
 from multivstain.pairs import SPLITS
-from multivstain.progress import Progress
 from multivstain.runtime.model import load_model
 from multivstain.runtime.model_file import store_validation
 from multivstain.runtime.setup import check_choice
-from multivstain.runtime.workers import Workers
-from multivstain.slides.pair_images import Planes, read_pair_shape
 from multivstain.staging import staged
-from multivstain.tables import plain_name, write_table
+from multivstain.tables import write_table
 
-_METRICS, _GROUPS, _REGIONS, _PAGE = "metrics.csv", "groups.csv", "regions.csv", "report.html"
-
-log = logging.getLogger(__name__)
+_METRICS, _GROUPS, _REGIONS, _LEAKS, _PAGE = "metrics.csv", "groups.csv", "regions.csv", "leaks.csv", "report.html"
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,9 @@ def evaluate(
     models: Sequence[PathLike],
     out: PathLike,
     *,
+    slides: Sequence[PathLike] = (),
+    annotations: PathLike | None = None,
+    expect: PathLike | None = None,
     split: str = "test",
     by: Sequence[str] = (),
     nuclear: Sequence[str] | None = None,
@@ -60,7 +69,8 @@ def evaluate(
     """Score each of `models`, a model file or a folder of predictions, and write tables and a page to `out`.
 
     Several `tables` are folds, and are pooled: give each method's models one after another, in the tables' order.
-    `store` writes the figures and thresholds into each model's card.
+    `slides` have no protein image, and are scored by their annotations against the file `expect`. There may then be
+    no table. `store` writes the figures and thresholds into each model's card.
     """
     started, folder, notes = time.perf_counter(), Path(out), list[str]()
     check_choice("split", split, [*SPLITS, "all"])
@@ -69,42 +79,47 @@ def evaluate(
         raise MvsError(
             "--store keeps held-out figures, in a model file of your own.\nGive a file, and another --split."
         )
-    with staged(folder, [_METRICS, _GROUPS, _REGIONS, _PAGE], overwrite=overwrite, inputs=paths) as scratch:
-        given = _stainers(models, len(paths), backend)
-        folds = [Fold(path, split, each, nuclear, notes) for path, each in zip(paths, given, strict=True)]
-        markers, columns = _agree(folds, split, notes), _columns(by, folds)
-        scales = scales_for(min(_sides(folds, notes)))
-        regions = _measure(folds, scales, _features(notes) if fid else None, progress=progress)
-        figures = {name: _figures(regions, name, markers, scales, notes) for name in regions[0].tallies}
-        if split == "valid":
-            # The thresholds were fitted to make it zero here.
-            figures = {
-                name: {k: v for k, v in each.items() if "density_bias" not in k[1]} for name, each in figures.items()
-            }
-        write_table(scratch / _METRICS, (line for name, each in figures.items() for line in _lines(name, each)))
-        write_table(scratch / _REGIONS, _region_lines(regions, markers, scales))
-        groups = {
-            group: _group_figures(members, markers, scales) for group, members in _groups(regions, columns).items()
-        }
-        if groups:
-            write_table(
-                scratch / _GROUPS,
-                (
-                    {"column": column, "group": group} | line
-                    for (column, group), of_group in groups.items()
-                    for name, each in of_group.items()
-                    for line in _lines(name, each)
-                ),
-            )
+    _check_fit_together(paths, slides, expect, about_pairs=bool(by or nuclear or split != "test"))
+    annotated = list_annotated(slides, annotations)
+    inputs = [*paths, *map(Path, slides)]
+    with staged(folder, [_METRICS, _GROUPS, _REGIONS, _LEAKS, _PAGE], overwrite=overwrite, inputs=inputs) as scratch:
+        given = _stainers(models, max(1, len(paths)), backend)
+        folds = [Fold(path, split, each, nuclear, notes) for path, each in zip(paths, given, strict=False)]
+        on_slides = _score_slides(annotated, given[0], Path(expect), notes) if expect else {}
+        on_pairs = score_pairs(folds, split, by, notes, fid=fid, progress=progress) if folds else PairScores()
+        figures = {name: dict(on_pairs.figures.get(name, {})) for name in (*given[0], *on_pairs.figures)}
+        for name, stainer in given[0].items():
+            if isinstance(stainer, ModelStainer):
+                figures[name] |= _lab_shift(name, stainer, folds, annotated, on_pairs.markers)
+                figures[name] |= worst_leaks(on_slides.get(name, []))
         notes = list(dict.fromkeys(notes))
-        write_page(scratch / _PAGE, split, markers, regions, figures, groups, notes)
-    for fold in folds if store else ():
-        _store(fold, figures)
+        _write_tables(scratch, figures, on_pairs, on_slides)
+        write_page(scratch / _PAGE, split, on_pairs, on_slides, figures, notes)
+    for index, stainers in enumerate(given if store else ()):
+        for name, stainer in stainers.items():
+            if isinstance(stainer, ModelStainer):
+                notes += _store(name, stainer, folds[index] if folds else None, figures)
     scores: dict[str, dict[str, dict[str, float]]] = {name: {} for name in figures}
     for name, each in figures.items():
         for (marker, metric), value in each.items():
             scores[name].setdefault(marker, {})[metric] = value
     return Evaluated(folder / _METRICS, folder / _PAGE, scores, notes, time.perf_counter() - started)
+
+
+def _check_fit_together(
+    tables: Sequence[Path], slides: Sequence[PathLike], expect: PathLike | None, *, about_pairs: bool
+) -> None:
+    if slides and not expect:
+        raise MvsError(
+            f"{slides[0]} has no protein images, so it can be scored only against what you expect.\n"
+            f"Pass --expect with a TOML file such as:\n{EXAMPLE}"
+        )
+    if not slides and (expect or not tables):
+        raise MvsError("There is no annotated slide to score.\nName one after the pairs, or instead of them.")
+    if slides and len(tables) > 1:
+        raise MvsError("Each fold has a model of its own.\nScore the annotated slides in a second command.")
+    if about_pairs and not tables:
+        raise MvsError("--split, --by and --nuclear would have no effect without a table of pairs.\nLeave them out.")
 
 
 def _stainers(models: Sequence[PathLike], folds: int, backend: str) -> list[Given]:
@@ -127,134 +142,90 @@ def _stainers(models: Sequence[PathLike], folds: int, backend: str) -> list[Give
     return [dict(zip(names, loaded[fold::folds], strict=True)) for fold in range(folds)]
 
 
-def _agree(folds: Sequence[Fold], split: str, notes: list[str]) -> list[str]:
-    """The markers that every table and every stainer has."""
-    panels = [[marker.name for marker in fold.markers] for fold in folds]
-    panels += [stainer.markers for fold in folds for stainer in fold.given.values()]
-    shared = set.intersection(*({name.casefold() for name in panel} for panel in panels))
-    if not shared:
-        listed = "; ".join(dict.fromkeys(", ".join(panel) for panel in panels))
-        raise MvsError(f"The pairs and the models have no marker in common: {listed}.\nName the channels alike.")
-    if others := sorted({name for panel in panels for name in panel if name.casefold() not in shared}):
-        notes.append(f"{', '.join(others)}: not in every model and table, and so not scored.")
-    hashes = [pair.hash for fold in folds for pair in fold.scored] if len(folds) > 1 and split == "test" else []
-    if len(set(hashes)) < len(hashes):
-        raise MvsError(
-            "A pair is tested in two of the tables, and would count twice.\nGive the folds of one mvs-prepare."
-        )
-    if split in ("train", "valid"):
-        notes.append(f"These are scores on the {split} split, which training has seen or chosen by. They are too good.")
-    markers = [name for name in panels[0] if name.casefold() in shared]
-    for fold in folds:
-        fold.keep_markers(markers)
-    return markers
-
-
-def _columns(by: Sequence[str], folds: Sequence[Fold]) -> list[str]:
-    known = {name for fold in folds for pair in fold.scored if pair.row for name in pair.row.cells}
-    if unknown := [name for name in by if plain_name(name) not in known]:
-        raise MvsError(f"There is no column {unknown[0]}.\nChoose --by from {', '.join(sorted(known))}.")
-    return list(map(plain_name, by))
-
-
-def _sides(folds: Sequence[Fold], notes: list[str]) -> list[int]:
-    """The shorter side of each region that is large enough for MS-SSIM."""
-    sides = [min(read_pair_shape(pair)) for fold in folds for pair in fold.scored]
-    usable = [side for side in sides if scales_for(side)]
-    if len(usable) < len(sides):
-        notes.append(f"{len(sides) - len(usable)} of {len(sides)} regions are under 88 px, too small for MS-SSIM.")
-    if usable and scales_for(min(usable)) == 4:
-        notes.append("Some regions are under 176 px, so MS-SSIM has only its first four scales.")
-    return usable or [0]
-
-
-def _features(notes: list[str]) -> Callable[[Planes], Planes] | None:
-    try:
-        from multivstain.analysis.inception import Inception
-
-        return Inception().features
-    # A torchvision that was built for another torch raises RuntimeError.
-    except (ImportError, RuntimeError, MvsError) as error:
-        notes.append(f"No FID or KID, because Inception cannot be loaded: {' '.join(str(error).split())}")
-        log.warning("%s", notes[-1])
-        return None
-
-
-def _measure(
-    folds: Sequence[Fold], scales: int, features: Callable[[Planes], Planes] | None, *, progress: bool
-) -> list[Measured]:
-    total = sum(fold.region_count for fold in folds)
-    with Workers() as workers, Progress("score", total, "regions", shown=progress) as bar:
-        spread = workers.spread("score")
-        return [region for fold in folds for region in fold.measure(scales, features, spread, lambda: bar.advance(1))]
-
-
-def _figures(regions: Sequence[Measured], name: str, markers: list[str], scales: int, notes: list[str]) -> Figures:
-    tallies, patients = [region.tallies[name] for region in regions], [region.pair.patient for region in regions]
-    if len(set(patients)) < LEAST_PATIENTS:
-        notes.append(f"No intervals: there are {len(set(patients))} patients, and a bootstrap needs {LEAST_PATIENTS}.")
-    scores = scores_of(summed(tallies), scales) | (_distances(regions, name, notes) if regions[0].features else {})
-    return figures_of(scores, markers) | intervals(tallies, patients, markers, scales)
-
-
-def _distances(regions: Sequence[Measured], name: str, notes: list[str]) -> Scores:
-    from multivstain.analysis import inception
-
-    predicted, true = (np.concatenate([region.features[key] for region in regions], axis=1) for key in (name, None))
+def _score_slides(
+    slides: Sequence[AnnotatedSlide], given: Given, expect: Path, notes: list[str]
+) -> dict[str, list[SlideScore]]:
     scores = {}
-    for metric, least in ((inception.fid, inception.LEAST_FOR_FID), (inception.kid, inception.LEAST_FOR_KID)):
-        if true.shape[1] < least:
-            notes.append(f"No {metric.__name__.upper()}: there are {true.shape[1]} tiles, and it needs {least}.")
-        else:
-            scores[metric.__name__] = np.array(list(map(metric, predicted, true)))
-            notes.append("FID and KID use torchvision's Inception weights, and do not compare with published figures.")
+    for name, stainer in given.items():
+        if not isinstance(stainer, ModelStainer):
+            raise MvsError(f"{stainer.folder} holds predictions for pairs alone.\nScore the slides with model files.")
+        expected = read_expectations(expect, stainer.markers)
+        check_classes(slides, expected)
+        scores[name] = [score_slide(slide, stainer, expected) for slide in slides]
+        for score in scores[name]:
+            if not score.leaks:
+                raise MvsError(
+                    f"{score.slide.annotations} marks no tissue both where a marker belongs and where it does not.\n"
+                    "Draw both kinds of region on that slide, or leave it out."
+                )
+            notes += [
+                f"{name} gives no {leak.marker} on {score.slide.he.name} where it belongs, so it has no leak figure."
+                for leak in score.leaks
+                if math.isnan(leak.share)
+            ]
     return scores
 
 
-def _groups(regions: Sequence[Measured], columns: Sequence[str]) -> dict[tuple[str, str], list[Measured]]:
-    groups = defaultdict(list)
-    for column in columns:
-        spelling: dict[str, str] = {}
-        for region in regions:
-            text = region.pair.text(column) or "(empty)"
-            groups[column, spelling.setdefault(text.casefold(), text)].append(region)
-    return groups
+def _lab_shift(
+    name: str, first: ModelStainer, folds: Sequence[Fold], slides: Sequence[AnnotatedSlide], scored: Sequence[str]
+) -> Figures:
+    """Pooled over each fold's own model and regions, and over the slides."""
+    count = math.ceil(MOST_FIELDS / max(1, len(slides)))
+    movement = movement_of(first, (field for slide in slides for field in fields_of(slide, first, count)))
+    for fold in folds:
+        if isinstance(stainer := fold.given[name], ModelStainer) and stainer.markers == first.markers:
+            movement += movement_of(stainer, fold.fields(stainer.model.card.colour))
+    shifts = dict(zip(map(str.casefold, first.markers), movement.shift, strict=True))
+    markers = scored or first.markers
+    return figures_of({"lab_shift": np.array([shifts[marker.casefold()] for marker in markers])}, markers)
 
 
-def _group_figures(regions: Sequence[Measured], markers: list[str], scales: int) -> dict[str, Figures]:
-    bare = [replace(region, features={}) for region in regions]
-    return {name: _figures(bare, name, markers, scales, []) for name in regions[0].tallies}
+def _write_tables(
+    folder: Path, figures: Mapping[str, Figures], on_pairs: PairScores, on_slides: Mapping[str, Sequence[SlideScore]]
+) -> None:
+    tables = {
+        _METRICS: [line for name, each in figures.items() for line in _lines(name, each)],
+        _REGIONS: on_pairs.region_lines,
+        _GROUPS: [
+            {"column": column, "group": group} | line
+            for (column, group), of_group in on_pairs.groups.items()
+            for name, each in of_group.items()
+            for line in _lines(name, each)
+        ],
+        _LEAKS: [
+            {"model": name, "he": score.slide.he.name, "marker": leak.marker, "class": leak.kind}
+            | {"mean_there": leak.absent, "mean_where_present": leak.present, "leak": leak.share}
+            for name, scores in on_slides.items()
+            for score in scores
+            for leak in score.leaks
+        ],
+    }
+    for name, lines in tables.items():
+        if lines or name == _METRICS:
+            write_table(folder / name, lines)
 
 
 def _lines(name: str, figures: Figures) -> list[dict[str, object]]:
     return [{"model": name, "marker": key[0], "metric": key[1], "value": value} for key, value in figures.items()]
 
 
-def _region_lines(regions: Sequence[Measured], markers: list[str], scales: int) -> list[dict[str, object]]:
-    lines = []
-    for region in regions:
-        for name, each in region.tallies.items():
-            pearson, (known, virtual, real) = scores_of(each, scales)["pearson"], each["densities"][:3]
-            lines += [
-                {"he": region.pair.text("he"), "model": name, "marker": marker, "pearson": pearson[index]}
-                | ({"real_per_mm2": real[index], "virtual_per_mm2": virtual[index]} if known[index] else {})
-                for index, marker in enumerate(markers)
-            ]
-    return lines
-
-
-def _store(fold: Fold, figures: dict[str, Figures]) -> None:
-    for name, stainer in fold.given.items():
-        if not isinstance(stainer, ModelStainer):
-            continue
-        validation: dict[str, dict[str, float]] = defaultdict(dict)
-        for marker, threshold in zip(fold.markers, fold.thresholds[name].virtual, strict=True):
-            own = stainer.model.card.markers[stainer.row_of(marker)]
-            for prefix, source in (("", name), ("colour_", COLOUR)):
-                for (scored, metric), value in figures[source].items():
-                    if scored.casefold() == marker.name.casefold():
-                        validation[prefix + metric][own.name] = value
-            if not np.isnan(threshold):
-                validation["threshold"][own.name] = float(rescaled(np.array(threshold), marker, own))
-        card = stainer.model.card
-        store_validation(stainer.model.file, validation, card.appearance or fold.appearance_for(card))
+def _store(name: str, stainer: ModelStainer, fold: Fold | None, figures: Mapping[str, Figures]) -> list[str]:
+    """Returns a note of what had to go from the card."""
+    card, new = stainer.model.card, Validation()
+    spelt = {marker.casefold(): marker for marker in card.marker_names}
+    for prefix, source in (("", name), ("colour_", COLOUR)):
+        for (marker, metric), value in figures.get(source, {}).items():
+            if marker.casefold() in spelt:
+                new.setdefault(prefix + metric, {})[spelt[marker.casefold()]] = value
+    if fold and fold.fits_thresholds:
+        fitted = fold.thresholds[name]
+        for metric, thresholds in ((THRESHOLD, fitted.virtual), (REAL_THRESHOLD, fitted.real)):
+            for marker, threshold in zip(fold.markers, thresholds, strict=True):
+                if not np.isnan(threshold):
+                    own = card.markers[stainer.row_of(marker)]
+                    new.setdefault(metric, {})[own.name] = float(rescaled(np.array(threshold), marker, own))
+    validation, dropped = merged(card.validation, new)
+    store_validation(stainer.model.file, validation, card.appearance or (fold.appearance_for(card) if fold else None))
+    if not dropped:
+        return []
+    return [f"The card of {name} has lost {', '.join(dropped)}, which described figures or thresholds now replaced."]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from multivstain.analysis.pixels import PixelSums
 from multivstain.analysis.tallies import Scores, Tally, scores_of, summed
 
 # With fewer, a bootstrap interval is far too narrow.
@@ -20,6 +21,20 @@ Figures = dict[tuple[str, str], float]
 def figures_of(scores: Scores, markers: Sequence[str]) -> Figures:
     """What is undefined is left out. So is a mean that would lack a marker, and so compare unlike with like."""
     return {key: value for key, value in _flat(scores, markers) if not np.isnan(value)}
+
+
+def spread_over_regions(tallies: Sequence[Tally]) -> Scores:
+    """The quartiles of r within one region. A pooled r also rewards telling whole regions apart, and is often higher.
+
+    Regions count where the marker really varies. One in which the model gives nothing counts as 0.
+    """
+    regions = [PixelSums(each["pixels"]) for each in tallies]
+    values = np.array([np.where(each.true_varies, np.nan_to_num(each.pearson), np.nan) for each in regions])
+    quartiles = [
+        np.percentile(known, [25, 50, 75]) if len(known := own[~np.isnan(own)]) else np.full(3, np.nan)
+        for own in values.T
+    ]
+    return dict(zip(("pearson_q1", "pearson_median", "pearson_q3"), np.transpose(quartiles), strict=True))
 
 
 def intervals(tallies: Sequence[Tally], patients: Sequence[str], markers: Sequence[str], scales: int) -> Figures:

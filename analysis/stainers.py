@@ -21,6 +21,7 @@ from multivstain.slides.absorbance import absorbance
 from multivstain.slides.images import read_multiplex
 from multivstain.slides.metadata import FULL_SCALE
 from multivstain.slides.pair_images import PROTEIN_MPP, PairImages, Planes, in_order, read_pair, resized
+from multivstain.slides.raster import ArrayRaster
 from multivstain.slides.slide import read_rgb
 
 COLOUR, BLANK = "colour baseline", "blank baseline"
@@ -50,13 +51,17 @@ class ModelStainer:
         return True
 
     def stain(self, pair: Pair, images: PairImages, markers: Sequence[Marker]) -> Planes:
-        pixels, (mpp, _) = images.scanned.pixels, images.scanned.mpp
+        he = images.scanned
         if (colour := self.model.card.colour) != pair.colour:
-            pixels = read_rgb(pair.he, colour)
-        planes = self.model.predict(pixels, mpp, backend=self.backend)
+            he = ArrayRaster(read_rgb(pair.he, colour), he.mpp)
+        return self.predict(he, markers, images.protein.shape[1:])
+
+    def predict(self, he: ArrayRaster, markers: Sequence[Marker], shape: tuple[int, ...]) -> Planes:
+        """These markers, on their scale, as `shape` pixels of the protein images' size."""
+        mpp = he.mpp[0]
+        planes = self.model.predict(he.pixels, mpp, backend=self.backend)
         rows = [self.row_of(marker) for marker in markers]
         width, height = (side * self.model.output_mpp(mpp) / PROTEIN_MPP for side in planes.shape[:0:-1])
-        shape = images.protein.shape[1:]
         fitted = resized(planes[rows], (max(round(width), shape[1]), max(round(height), shape[0])))
         scales = zip(fitted[:, : shape[0], : shape[1]], rows, markers, strict=True)
         return np.stack([rescaled(plane, self.model.card.markers[row], marker) for plane, row, marker in scales])

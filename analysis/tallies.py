@@ -31,17 +31,20 @@ class Thresholds:
     virtual: Floats
 
 
-def fit_thresholds(real: Means, virtual: Means) -> Thresholds:
-    """Otsu's for real cells. For virtual ones, that which leaves as many positive as there really are."""
-    fitted = np.full((2, real.shape[1]), np.nan)
+def real_thresholds(real: Means) -> Floats:
+    """Otsu's, for each marker."""
+    usable = [len(true) >= LEAST_CELLS and np.ptp(true) > 0 for true in real.T]
+    otsu = (threshold_otsu(true) if is_usable else np.nan for true, is_usable in zip(real.T, usable, strict=True))  # type: ignore[no-untyped-call]
+    return np.fromiter(otsu, np.float64)
+
+
+def fit_thresholds(of_real: Floats, real: Means, virtual: Means) -> Thresholds:
+    """A virtual cell's threshold is that which leaves as many positive as there really are in the same regions."""
+    fitted = np.full(len(of_real), np.nan)
     for marker, (true, predicted) in enumerate(zip(real.T, virtual.T, strict=True)):
-        if len(true) >= LEAST_CELLS and np.ptp(true) > 0:
-            fitted[0, marker] = threshold_otsu(true)  # type: ignore[no-untyped-call]
-            if len(predicted):
-                fitted[1, marker] = np.quantile(
-                    predicted, max(0, 1 - (true > fitted[0, marker]).sum() / len(predicted))
-                )
-    return Thresholds(*fitted)
+        if len(predicted) and not np.isnan(of_real[marker]):
+            fitted[marker] = np.quantile(predicted, max(0, 1 - (true > of_real[marker]).sum() / len(predicted)))
+    return Thresholds(of_real, fitted)
 
 
 def tally(truth: Truth, predicted: Planes, thresholds: Thresholds, scales: int, spread: Spread) -> Tally:

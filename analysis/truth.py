@@ -7,8 +7,9 @@ from functools import cached_property
 import cv2
 import numpy as np
 
-from multivstain.analysis.cell_files import read_centres, read_labels
+from multivstain.analysis.cell_files import read_centres
 from multivstain.analysis.cells import Labels, Means, disc_means, mask_centres, mask_means
+from multivstain.analysis.label_images import read_labels
 from multivstain.analysis.nuclei import Points, nuclei_in_channel, nuclei_in_he
 from multivstain.card import Marker
 from multivstain.pairs import Pair

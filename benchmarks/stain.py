@@ -70,10 +70,17 @@ def peer_job(summaries: Sequence[dict[str, Any]], model_path: str) -> dict[str, 
         slides.append(job)
     device = "cpu" if summaries[0]["backend"] == "cpu" else "cuda"
     settings = model.card.training.settings
-    if not {"width", "head"} <= settings.keys():
-        raise click.ClickException("The peers can only run a network from mvs-train. Pass --no-peers.")
-    shape = {"shape": {name: settings[name] for name in ("network", "width", "head", "singleplex") if name in settings}}
-    return {"slides": slides, "threads": usable_cores(), "device": device, "markers": len(model.markers), **shape}
+    if not {"width", "head"} <= settings.keys() or settings.get("backbone"):
+        raise click.ClickException("The peers can only run a plain network from mvs-train. Pass --no-peers.")
+    shape = {name: settings[name] for name in ("network", "width", "head", "singleplex") if name in settings}
+    shape["input_mpp"] = model.card.geometry.input_mpp
+    return {
+        "slides": slides,
+        "threads": usable_cores(),
+        "device": device,
+        "markers": len(model.markers),
+        "shape": shape,
+    }
 
 
 def measure(
@@ -157,8 +164,8 @@ def check_targets(results: dict[str, dict[str, list[Run]]], size: int) -> None:
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--slide", type=Path, help="Your own slide, instead of generated ones.")
 @click.option("--mpp", help="Its pixel size, if the file lacks one.")
-@click.option("--model", help="Your own model, instead of one with random weights and 10 markers.")
-@click.option("--width", default=32, help="The generated model's width.")
+@click.option("--model", default="demo", help="A model file, demo, or paper: that network with random weights.")
+@click.option("--width", default=32, help="The width of the paper's network, which gets 10 markers.")
 @click.option("--backend", default="auto")
 @click.option("--size", default=20_000, help="The generated tissue, as a square's side in pixels of 0.25 µm.")
 @click.option("--case", "cases", type=click.Choice([*CASES, "all"]), multiple=True, default=["reference"])
@@ -168,7 +175,7 @@ def check_targets(results: dict[str, dict[str, list[Run]]], size: int) -> None:
 def main(
     slide: Path | None,
     mpp: str | None,
-    model: str | None,
+    model: str,
     width: int,
     backend: str,
     size: int,
@@ -181,7 +188,7 @@ def main(
     with tempfile.TemporaryDirectory(dir=scratch) as name:
         folder = Path(name)
         (folder / "out").mkdir()
-        model = model or str(generate_model(width, 10, folder))
+        model = str(generate_model(width, 10, folder)) if model == "paper" else model
         for case in ["own"] if slide else CASES if "all" in cases else cases:
             slides = [slide] if slide else generate_slides(case, size, folder)
             options = (("--mpp", mpp) if mpp else ()) if slide else CASES[case].options

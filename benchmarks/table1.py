@@ -28,7 +28,7 @@ from multivstain.train.settings import Settings
 PAPER = ("pix2pix", "pyramid-p2p", "multi-v-stain")
 MULTIPLEX: dict[str, dict[str, Any]] = {
     **{method: {"method": method} for method in PAPER},
-    "multi-v-stain-without-acp": {"acp_weight": 0},
+    "multi-v-stain-without-acp": {"method": "multi-v-stain", "acp_weight": 0},
     "residual": {"method": "residual"},
 }
 SINGLEPLEX: dict[str, dict[str, Any]] = {f"{name}-singleplex": {"method": name, "singleplex": True} for name in PAPER}
@@ -81,6 +81,7 @@ def trained(table: Path, run: Path, settings: Settings, threads: int) -> Path | 
 def main(pairs: Path, out: Path, width: int, jobs: int, **budget: Any) -> None:
     # Each run's last weights are scored, so that no row is helped by a lucky checkpoint.
     budget["validate_every"] = budget["steps"]
+    of_acp = {name: budget.pop(name) for name in ("encoder", "acp_images")}
     moved = out / "displaced" / "pairs.csv"
     moved = moved if moved.exists() else displaced(pairs, moved.parent)
     rows = [(name, pairs, changes) for name, changes in (MULTIPLEX | SINGLEPLEX).items()]
@@ -89,7 +90,9 @@ def main(pairs: Path, out: Path, width: int, jobs: int, **budget: Any) -> None:
         runs = []
         for name, table, changes in rows:
             size: dict[str, Any] = {} if name.startswith("residual") else {"width": width}
-            settings = Settings(**budget, **changes, **size)
+            # An option that a method does not use is refused.
+            own = budget | (of_acp if Settings(**changes).acp_weight else {})
+            settings = Settings(**own, **changes, **size)
             runs.append(pool.submit(trained, table, out / name, settings, max(1, usable_cores() // jobs)))
         models = [model for run in runs if (model := run.result())]
     scores = evaluate(pairs, models, out, overwrite=True, progress=True).scores

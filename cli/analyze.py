@@ -16,14 +16,14 @@ from multivstain.cli.common import Outcome, command, names, one_of, overwrite_op
 @click.option(
     "--annotations", type=Path, metavar="FILE.geojson", help="Areas classed Tumor or Ignore, and named regions."
 )
-@click.option("--nuclei", type=Path, help="Your own cells: GeoJSON, HoVer-Net's JSON, a table or a label image.")
+@click.option("--nuclei", type=Path, help="Your own cells: GeoJSON, a detector's JSON, a table or a label image.")
 @click.option("--gates", type=Path, metavar="FILE.toml", help="Your own thresholds, cell types or phenotype settings.")
 @click.option("--model", metavar="FILE|demo", help="The stain's model, if mvs-eval has stored figures in it since.")
 @click.option(
     "--composite", type=names, multiple=True, metavar="A,B,C", help="A panel of the report: red, green, blue."
 )
 @click.option(
-    "--frame", type=one_of("he", "stain"), default="he", help="Whose pixels all GeoJSON is in, read or written."
+    "--frame", type=one_of("he", "stain"), help="Whose pixels all GeoJSON is in: the H&E's, if that is plain."
 )
 @overwrite_option
 def main(stain: Path, he: Path | None, out: Path, **options: Any) -> Outcome:
@@ -41,7 +41,8 @@ def main(stain: Path, he: Path | None, out: Path, **options: Any) -> Outcome:
         cohort = analyze_cohort(stain, out, **options, progress=True)
         lines = [f"{name}: {_in_words(each.regions[0])}" for name, each in cohort.slides.items()]
         written = " and ".join(str(path) for path in (cohort.table, cohort.anndata) if path)
-        return Outcome(cohort, "\n".join([*lines, f"Wrote {written}."]), problems=list(cohort.failed.values()))
+        done = f"Kept {written} as they were, since a slide in them failed." if cohort.kept else f"Wrote {written}."
+        return Outcome(cohort, "\n".join([*lines, done]), problems=list(cohort.failed.values()))
     if he is None:
         raise MvsError(f"Nuclei are found on the H&E.\nPass the slide that {stain} was made from with --he.")
     from multivstain.analysis.slide.analyzing import analyze
@@ -52,6 +53,9 @@ def main(stain: Path, he: Path | None, out: Path, **options: Any) -> Outcome:
 
 
 def _in_words(line: dict[str, Any]) -> str:
-    known = {name: line[f"t_per_mm2_{name}"] for name in ("tumour", "margin", "stroma")}
-    densities = ", ".join(f"{name} {value:,.0f}" for name, value in known.items() if value is not None)
+    from multivstain.analysis.slide.areas import COMPARTMENTS
+    from multivstain.analysis.slide.regions import density_in_words
+
+    known = {name: density_in_words(line, name) for name in COMPARTMENTS}
+    densities = ", ".join(f"{name} {text}" for name, text in known.items() if text)
     return f"{line['cells']:,} cells. T cells per mm²: {densities or 'unknown'}. Phenotype: {line['phenotype']}."

@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 # What the extras install. Each holds all that its commands import.
 _OPTIONAL = {
     *("anndata", "bokeh", "distributed", "h5py", "huggingface_hub", "jinja2", "matplotlib", "pandas", "readimc"),
-    *("safetensors", "scipy", "skimage", "tensorboard", "timm", "torch"),
+    *("onnxscript", "safetensors", "scipy", "skimage", "tensorboard", "timm", "torch"),
 }
 _EXTRA_OF_COMMAND = {"run": "cluster", "eval": "analysis", "eval_ihc": "analysis", "analyze": "cells"}
 

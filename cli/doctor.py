@@ -34,4 +34,5 @@ def main(model: str, fetch: bool, encoder: tuple[str, ...]) -> Outcome:
             lines += [f"{check.backend:<10}unavailable: {check.problem}", f"{'':<10}{check.fix}"]
         else:
             lines.append(f"{check.backend:<10}reproduces the reference, {check.mpx_per_s:,.0f} Mpx/s")
+    lines += [f"\n{problem}" for problem in found.problems]
     return Outcome(found, "\n".join(lines), failed=all(check.problem for check in found.checks))

@@ -35,8 +35,6 @@ def main(checkpoint: Path, out: Path, **options: Any) -> Outcome:
     result = export(checkpoint, out, **options)
     text = f"Wrote {result.model}{f' and {result.engine}' if result.engine else ''}."
     if result.float32_error is not None:
-        text += (
-            f" It differs from the checkpoint by at most {result.float32_error:.3f} of 255 "
-            f"in float32, and {result.float16_error:.2f} in float16."
-        )
+        half = "" if result.float16_error is None else f", and {result.float16_error:.2f} in float16"
+        text += f" It differs from the checkpoint by at most {result.float32_error:.3f} of 255 in float32{half}."
     return Outcome(result, text)

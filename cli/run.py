@@ -14,7 +14,7 @@ from multivstain.cli.stopping import stopped_at_once
 @click.argument("slides", metavar="SLIDE|FOLDER|TABLE.csv...", nargs=-1, required=True)
 @click.option("--model", required=True, metavar="FILE|demo", help="A file from mvs-export, or the demo model.")
 @click.option("-o", "--out", required=True, metavar="FILE|DIR/", help="The .ome.tif file to write, or a folder.")
-@click.option("--mpp", type=float, help="The slide's µm per pixel, where its own is missing or wrong.")
+@click.option("--mpp", type=float, help="A slide's µm per pixel. Among many, only for those that state no sound size.")
 @click.option("--markers", metavar="A,B", help="Write only these markers.")
 @click.option("--dtype", type=one_of("uint8", "uint16", "float32"), default="uint8")
 @click.option("--tissue", type=one_of("auto", "all"), default="auto", help="Skip glass, or stain everything.")
@@ -58,5 +58,8 @@ def main(slides: tuple[str, ...], model: str, out: str, **options: Any) -> Outco
         states = ", ".join(f"{count} {state}" for state, count in Counter(each.state for each in results).items())
         lines.append(f"{states}: see mvs-summary.csv in {out}.")
     flat = [(own.pop("summary") or {}) | own for own in map(asdict, results)]
-    problems = [result.reason for result in results if not result.summary]
+    # A case's folder nearly always holds immunostains. They are a problem only if there is nothing else.
+    passed_over = [result for result in results if result.state == "passed over" and any(r.summary for r in results)]
+    lines[-1:-1] = [f"Passed over {result.slide}, which looks like an immunostain." for result in passed_over]
+    problems = [result.reason for result in results if not result.summary and result not in passed_over]
     return Outcome({"slides": flat}, "\n".join(lines), problems=problems)

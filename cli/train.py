@@ -8,6 +8,7 @@ from typing import Any, get_args
 import click
 import msgspec
 
+from multivstain import MvsError
 from multivstain.cli.common import Outcome, command, one_of, overwrite_option
 from multivstain.train.settings import Settings, option_of, read_settings
 
@@ -28,7 +29,7 @@ def setting_options(function: Callable[..., Outcome]) -> Callable[..., Outcome]:
 
 
 @command
-@click.argument("pairs", type=Path)
+@click.argument("data", type=Path, nargs=-1, required=True)
 @click.option("-o", "--out", type=Path, default="run", help="The folder for best.pt and last.pt.")
 @click.option("--config", type=Path, help="A TOML file of settings. Options override it.")
 @setting_options
@@ -36,21 +37,42 @@ def setting_options(function: Callable[..., Outcome]) -> Callable[..., Outcome]:
 @click.option("--resume", is_flag=True, help="Go on with the run in the folder, with the settings that it kept.")
 @overwrite_option
 def main(
-    pairs: Path, out: Path, config: Path | None, note: str, resume: bool, overwrite: bool, **given: Any
+    data: tuple[Path, ...], out: Path, config: Path | None, note: str, resume: bool, overwrite: bool, **given: Any
 ) -> Outcome:
-    """Train a translator on PAIRS, a CSV table with the columns he, protein and patient.
+    """Train a translator on DATA: a CSV table of pairs, with the columns he, protein and patient.
 
+    With --teacher, DATA also names H&E slides, folders or tables of them, and the pairs may be left out.
     A run that was stopped or killed goes on when the command is repeated.
     """
+    from multivstain.pairs import pairs_and_slides
     from multivstain.train.loop import train
     from multivstain.train.run_folder import RunFolder
 
     if resume and config is None and RunFolder(out).settings.exists():
         config = RunFolder(out).settings
     settings = read_settings(config, **{name: value for name, value in given.items() if value is not None})
-    result = train(pairs, out, settings, note=note, overwrite=overwrite, resume=resume, progress=True)
-    scores = ", ".join(f"{name} {r:.3f}" for name, r in result.validation_pearson.items())
-    text = f"Wrote {result.best} (step {result.best_step}; validation r: {scores}) and {result.last}."
+    if (
+        config
+        and not resume
+        and config.resolve() == RunFolder(out).settings.resolve()
+        and settings != read_settings(config)
+    ):
+        raise MvsError(
+            f"{config} is an input, and is where this run would record its other settings.\n"
+            "Put the options into the file, or choose another folder."
+        )
+    tables, slides = pairs_and_slides(data, expects_slides=bool(settings.teacher))
+    if len(tables) > 1:
+        raise MvsError(f"{tables[0]} and {tables[1]} are both taken for pairs.\nJoin them into one table.")
+    pairs = tables[0] if tables else None
+    result = train(pairs, out, settings, slides=slides, note=note, overwrite=overwrite, resume=resume, progress=True)
+    figures = {"validation r": result.validation_pearson, "r with the teacher": result.agreement}
+    scores = [
+        f"{title}: " + ", ".join(f"{name} {r:.3f}" for name, r in each.items())
+        for title, each in figures.items()
+        if each
+    ]
+    text = f"Wrote {result.best} (step {result.best_step}; {'; '.join(scores)}) and {result.last}."
     if os.environ.get("RANK", "0") != "0":
         # Under torchrun, the first process speaks for all.
         raise click.exceptions.Exit

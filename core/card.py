@@ -4,11 +4,12 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from multivstain.errors import ModelError, MvsError
 from multivstain.limits import MOST_MARKERS
 
-FORMAT = 3
+FORMAT = 4
 
 Positive = Annotated[float, Meta(gt=0)]
 Pixels = Annotated[int, Meta(ge=0)]
@@ -91,6 +92,10 @@ class Geometry(Struct, frozen=True):
         """Whether pixels of this size go into the network without resampling."""
         return self.native_mpp[0] <= mpp <= self.native_mpp[1]
 
+    def output_mpp_for(self, mpp: float) -> float:
+        """An image is taken as it is, or halved, if that gives a size that the network takes."""
+        return next((size * self.downscale for size in (mpp, 2 * mpp) if self.takes(size)), self.output_mpp)
+
 
 class Training(Struct, frozen=True):
     """How and on what the model was trained. Pairs are known by a hash of their H&E file, never by name."""
@@ -101,6 +106,24 @@ class Training(Struct, frozen=True):
     pair_hashes: tuple[str, ...]
     # Empty where the pairs did not say.
     scanners: tuple[str, ...] = ()
+    # The fingerprints of the slides that a teacher stained for it.
+    slide_hashes: tuple[str, ...] = ()
+
+
+class Teacher(Struct, frozen=True):
+    """The model that this one learnt from, by its file's name, its hash and its note.
+
+    `agreement` is each marker's Pearson r between the two, on tissue that the pupil did not learn from.
+    """
+
+    name: str
+    hash: str
+    note: str
+    agreement: dict[str, float]
+
+    def describe(self) -> str:
+        figures = ", ".join(f"{marker} {r:.2f}" for marker, r in self.agreement.items())
+        return f"It is a pupil of {self.name} ({self.hash[:12]}), and follows it with a Pearson r of {figures}."
 
 
 class Appearance(Struct, frozen=True):
@@ -131,6 +154,7 @@ class Card(Struct, frozen=True, kw_only=True):
     validation: dict[str, dict[str, float]]
     colour: Colour = "raw"
     appearance: Appearance | None = None
+    teacher: Teacher | None = None
     # Export fills in these two.
     float16_safe: bool = False
     reference: Reference | None = None
@@ -142,20 +166,33 @@ class Card(Struct, frozen=True, kw_only=True):
     def marker_names(self) -> list[str]:
         return [marker.name for marker in self.markers]
 
+    def at_step(self, step: int, pearson: dict[str, float], agreement: dict[str, float]) -> "Card":
+        """With what training has measured there: against real pairs, and against the teacher."""
+        return replace(
+            self,
+            training=replace(self.training, step=step),
+            validation={"pearson": pearson} if pearson else {},
+            teacher=self.teacher and replace(self.teacher, agreement=agreement),
+        )
+
     def describe(self) -> str:
         """The note, and how far each marker can be trusted, in a few lines."""
         names = {
             "pearson": "Pearson r",
+            "pearson_median": "median r within a region",
             "colour_pearson": "r of colour alone",
             "cell_auc": "per-cell AUC",
             "density_r": "r of cell densities",
+            "lab_shift": "shift under other labs' colours",
         }
+        names |= {key: key.replace("_", " ") for key in self.validation if key.startswith("leak_in_")}
         lines = []
         for marker in self.marker_names:
             known = {name: self.validation.get(key, {}).get(marker) for key, name in names.items()}
             figures = ", ".join(f"{name} {value:.2f}" for name, value in known.items() if value is not None)
             lines.append(f"  {marker}: {figures or 'never validated'}")
-        return "\n".join([self.note, "On held-out pairs, as the model's card records:", *lines]).strip()
+        origin = [self.note, self.teacher.describe()] if self.teacher else [self.note]
+        return "\n".join([*origin, "On held-out data, as the model's card records:", *lines]).strip()
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -180,6 +217,6 @@ def parse_card(text: str, *, source: str) -> Card:
                 "Upgrade multi-v-stain."
             )
         # Each format only added fields, and their defaults say what the earlier ones meant.
-        return msgspec.structs.replace(msgspec.json.decode(text, type=Card), format=FORMAT)
+        return replace(msgspec.json.decode(text, type=Card), format=FORMAT)
     except msgspec.DecodeError as error:
         raise ModelError(f"{source} has a damaged model card: {error}.\nCopy or export it again.") from error

@@ -9,6 +9,10 @@ class SlideError(MvsError):
     """An image is unreadable or damaged, or its pixel size is unusable."""
 
 
+class ImmunostainError(SlideError):
+    """A slide is sound, but is an immunostain and not H&E."""
+
+
 class ModelError(MvsError):
     """A model or checkpoint is unreadable, or computes something other than it should."""
 

@@ -8,3 +8,6 @@ MOST_AT_ONCE = 1_000_000_000
 MOST_MARKERS = 256
 # In all the annotations of one file.
 MOST_VERTICES = 1_000_000
+# Of brackets in JSON.
+MOST_NESTING = 64
+MOST_SETTINGS_BYTES = 1_000_000

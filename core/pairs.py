@@ -9,7 +9,7 @@ from pathlib import Path
 from multivstain.card import Colour
 from multivstain.errors import MvsError
 from multivstain.files import file_digest
-from multivstain.tables import Row, read_table
+from multivstain.tables import TABLE_SUFFIXES, Row, read_table
 
 SPLITS = ("train", "valid", "test")
 
@@ -59,7 +59,7 @@ def read_pairs(table: Path, *, to_train: bool = True) -> dict[str, list[Pair]]:
             raise row.error(f"he_colour is {colour!r}.\nWrite raw or srgb, and the same on every line.")
     _refuse_two_sides(rows, given, lambda row: (row.file("he").resolve(), row.file("he").name))
     for row, split in zip(rows, given, strict=True):
-        pair = Pair(row.file("he"), row.file("protein"), row.text("patient").casefold(), row.number("he_mpp"), row)
+        pair = Pair(row.file("he"), row.file("protein"), row.identity("patient"), row.number("he_mpp"), row)
         splits[split or "train"].append(pair)
     if not to_train and len({pair.patient for pair in splits["train"]}) < 2:
         return splits
@@ -70,10 +70,27 @@ def read_pairs(table: Path, *, to_train: bool = True) -> dict[str, list[Pair]]:
     return splits
 
 
+def pairs_and_slides(paths: Sequence[Path], *, expects_slides: bool) -> tuple[list[Path], list[Path]]:
+    """The tables of pairs, and all else: slides, folders, and tables of slides.
+
+    Where no slides are expected, every table is taken for pairs, so that reading it tells what it lacks.
+    """
+    tables = [path for path in paths if path.suffix.lower() in TABLE_SUFFIXES]
+    pairs = [table for table in tables if not expects_slides or _has_protein(table)]
+    return pairs, [path for path in paths if path not in pairs]
+
+
+def _has_protein(table: Path) -> bool:
+    try:
+        return bool(read_table(table, required=(), present=["protein"]))
+    except MvsError:
+        return False
+
+
 def given_splits(rows: Sequence[Row]) -> list[str]:
     """Each row's split, or all empty if the table gives none."""
     splits = [_split_of(row) for row in rows] if any(row.text("split") for row in rows) else [""] * len(rows)
-    _refuse_two_sides(rows, splits, lambda row: (row.text("patient").casefold(), f"patient {row.text('patient')}"))
+    _refuse_two_sides(rows, splits, lambda row: (row.identity("patient"), f"patient {row.text('patient')}"))
     return splits
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from multivstain.errors import MvsError
+from multivstain.limits import MOST_SETTINGS_BYTES
 from multivstain.tables import plain_name
 
 T = TypeVar("T")
@@ -15,11 +16,17 @@ T = TypeVar("T")
 def read_toml(path: Path) -> dict[str, Any]:
     """The keys come back in lower case, with underscores between words."""
     try:
+        if path.stat().st_size > MOST_SETTINGS_BYTES:
+            raise MvsError(
+                f"{path} has over {MOST_SETTINGS_BYTES:,} bytes, and so is no file of settings.\nCheck the path."
+            )
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise MvsError(f"Cannot read {path}: {error.strerror}.\nCheck the path.") from error
     except UnicodeDecodeError as error:
         raise MvsError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from error
+    except RecursionError as error:
+        raise MvsError(f"{path} nests its brackets too deeply.\nWrite one key = value a line.") from error
     except tomllib.TOMLDecodeError as error:
         raise MvsError(
             f"{path} is not TOML: {error}.\n"

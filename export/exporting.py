@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from multivstain.card import Card, Geometry
 from multivstain.errors import ModelError, MvsError
+from multivstain.export.large import weights_set_aside
 from multivstain.export.rewrite import rewritten
 from multivstain.export.verify import Errors, make_reference, measure_errors
 from multivstain.export.wrapping import wrapped
@@ -21,7 +22,7 @@ from multivstain.runtime.backends.graph import typed
 from multivstain.runtime.backends.reference import TOLERANCE
 from multivstain.runtime.model_file import ModelFile, attach_card
 from multivstain.runtime.setup import Setup
-from multivstain.train.checkpoint import load_checkpoint
+from multivstain.train.checkpoint import Checkpoint, load_checkpoint
 
 # Exact windows differ by float32 rounding alone, which is near 1e-6.
 _SHIFT_TOLERANCE = TOLERANCE / 10
@@ -31,7 +32,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Exported:
-    """The errors are the largest differences from the checkpoint, in levels of 255. A wrapped model has none."""
+    """The errors are the largest differences from the checkpoint, in levels of 255. A wrapped model has none.
+
+    A network on a backbone always runs in float32.
+    """
 
     model: Path
     engine: Path | None
@@ -75,14 +79,20 @@ def export(
         )
     # Overflow and NaN are not warned of one by one: the comparisons find them all.
     with written_whole(path, overwrite=overwrite, inputs=inputs) as partial, np.errstate(all="ignore"):
-        if foreign:
-            (model, known), errors = wrapped(source, Path(card) if card else None), None
+        loaded = None if foreign else load_checkpoint(source)
+        if loaded:
+            model, known = _graph_of(loaded, precision, context)
         else:
-            model, known, errors = _from_checkpoint(source, precision, context)
-        geometry = known.geometry
-        known = replace(known, reference=make_reference(model, geometry))
-        attach_card(model, known)
-        partial.write_bytes(model.SerializeToString())
+            model, known = wrapped(source, Path(card) if card else None)
+        with weights_set_aside(model, path, overwrite=overwrite) as folder:
+            geometry, errors = known.geometry, None
+            if loaded:
+                errors = measure_errors(model, loaded.translator, loaded.card.geometry, folder)
+                _check(errors, geometry, source, precision)
+                known = replace(known, float16_safe=_is_safe_in_float16(errors))
+            known = replace(known, reference=make_reference(model, geometry, folder))
+            attach_card(model, known)
+            partial.write_bytes(model.SerializeToString())
     file = ModelFile(path, model, known)
     if tensorrt:
         engines.build(Setup.choose(file).request, 0, engines.beside(path))
@@ -94,26 +104,35 @@ def export(
         context=(geometry.context_before, geometry.context_after),
         exact=geometry.exact,
         float32_error=255 * errors.float32 if errors else None,
-        float16_error=255 * errors.float16 if errors else None,
+        float16_error=255 * errors.float16 if errors and errors.float16 is not None else None,
         float16_safe=known.float16_safe,
     )
 
 
-def _from_checkpoint(source: Path, precision: str, context: int | None) -> tuple[onnx.ModelProto, Card, Errors]:
-    loaded = load_checkpoint(source)
-    geometry = _with_context(loaded.card.geometry, context)
-    model = typed(rewritten(loaded.translator, geometry), half=precision == "fp16")
-    errors = measure_errors(model, loaded.translator, loaded.card.geometry)
-    _check(errors, geometry, source, precision)
-    safe = errors.float16 <= TOLERANCE
-    if not safe:
+def _graph_of(loaded: Checkpoint, precision: str, context: int | None) -> tuple[onnx.ModelProto, Card]:
+    card = replace(loaded.card, geometry=_with_context(loaded.card.geometry, context))
+    if not loaded.shape.backbone:
+        return typed(rewritten(loaded.translator, card.geometry), half=precision == "fp16"), card
+    if precision != "fp32":
+        raise MvsError("A network on a backbone is stored in float32 alone.\nLeave out --precision.")
+    from multivstain.export.tracing import traced
+
+    return traced(loaded.translator, card.geometry), card
+
+
+def _is_safe_in_float16(errors: Errors) -> bool:
+    if errors.float16 is None:
+        return False
+    if not (safe := errors.float16 <= TOLERANCE):
         log.warning("float16 is off by %.2f of 255, so GPUs will run this model in float32.", 255 * errors.float16)
-    return model, replace(loaded.card, geometry=geometry, float16_safe=safe), errors
+    return safe
 
 
 def _with_context(geometry: Geometry, context: int | None) -> Geometry:
     if context is None:
         return geometry
+    if geometry.fixed_side:
+        raise MvsError("This network takes windows of one size, which are blended.\nLeave out --context.")
     if context < 0:
         raise MvsError(f"--context is {context}.\nGive 0 or more pixels, or leave it out for exact seams.")
     if (rounded := round_up(context, geometry.stride)) != context:

@@ -16,7 +16,6 @@ from multivstain import __version__
 from multivstain.card import Geometry
 from multivstain.runtime.backends.builder import END, Builder
 from multivstain.runtime.backends.graph import NEAREST, PRODUCER
-from multivstain.slides.pair_images import DOWNSCALE
 from multivstain.train.networks import Network, members_of
 from multivstain.train.residual import GREY, Ascent, Descent, Normed, Residual
 from multivstain.train.translator import IMAGE_FED, LEAK, Down, Output, Translator, Up
@@ -26,7 +25,7 @@ Array = NDArray[np.float64]
 INPUT, OUTPUT = "rgb", "markers"
 
 # The newest that both TensorRT 10 and ONNX Runtime take without question.
-_OPSET, _IR_VERSION = 18, 8
+OPSET, _IR_VERSION = 18, 8
 
 # After doubling, three taps fall on two source pixels: as (a, a, b) for one output, and (a, b, b) for the next.
 _PHASES = np.array([[[1, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]], np.float64)
@@ -76,11 +75,12 @@ def _residual(graph: Builder, image: str, network: Residual, geometry: Geometry)
     def normed(x: str, layer: Normed, *, pad: int = 0) -> str:
         return graph.add("Conv", x, *_folded(layer.conv, layer.norm), strides=layer.conv.stride, pads=[pad] * 4)
 
-    # The 2 × 2 mean before the stem becomes a kernel twice as wide.
+    # A 2 × 2 mean before the stem becomes a kernel twice as wide.
     weight, bias = _folded(network.stem.conv, network.stem.norm)
-    spread = np.kron(weight, np.ones((2, 2))) / (4 * 255)
-    x = graph.add("Conv", image, spread, bias - GREY * weight.sum((1, 2, 3)), strides=[4, 4], pads=[2] * 4)
-    skips = [(graph.add("Relu", x), DOWNSCALE)]
+    zoom = geometry.downscale // 2
+    spread = np.kron(weight, np.ones((zoom, zoom))) / (zoom**2 * 255)
+    x = graph.add("Conv", image, spread, bias - GREY * weight.sum((1, 2, 3)), strides=[2 * zoom] * 2, pads=[zoom] * 4)
+    skips = [(graph.add("Relu", x), geometry.downscale)]
     for descent in network.encoder:
         assert isinstance(descent, Descent)
         x = graph.add("Relu", normed(skips[-1][0], descent.halving, pad=1))
@@ -108,7 +108,7 @@ def _model(graph: Builder, markers: int) -> onnx.ModelProto:
     return helper.make_model(
         helper.make_graph(graph.nodes, "translator", inputs, outputs, graph.constants),
         ir_version=_IR_VERSION,
-        opset_imports=[helper.make_opsetid("", _OPSET)],
+        opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name=PRODUCER,
         producer_version=__version__,
     )

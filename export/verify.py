@@ -1,6 +1,7 @@
 """Measuring an exported graph against the checkpoint that it came from."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,8 +10,8 @@ from numpy.typing import NDArray
 
 from multivstain.card import Geometry, Reference
 from multivstain.cores import usable_cores
-from multivstain.geometry import Rect
-from multivstain.runtime.backends.graph import typed
+from multivstain.geometry import Rect, round_up
+from multivstain.runtime.backends.graph import PRODUCER, typed
 from multivstain.runtime.backends.ort import cpu_session
 from multivstain.runtime.backends.reference import reference_window
 from multivstain.runtime.backends.torch_graph import TorchGraph
@@ -19,41 +20,43 @@ from multivstain.slides.synthetic import generate_section
 from multivstain.train.networks import Network
 from multivstain.train.validation import translate
 
+_COMPARED_UM = 192
+
 
 @dataclass(frozen=True)
 class Errors:
     """Largest differences in unclipped values, where full scale is 1."""
 
     float32: float
-    float16: float
+    # None for a graph that keeps its own types.
+    float16: float | None
     # Between two windows, one stride apart, where they overlap.
     shifted: float
 
 
-def run_float32(model: onnx.ModelProto, windows: list[Rgb]) -> list[NDArray[np.float32]]:
-    session = cpu_session(typed(model, half=False), usable_cores())
+def run_float32(model: onnx.ModelProto, windows: list[Rgb], folder: Path | None = None) -> list[NDArray[np.float32]]:
+    """`folder` holds the weights that are not in the graph."""
+    session = cpu_session(typed(model, half=False), usable_cores(), folder)
     return [
         session.run(None, {session.get_inputs()[0].name: np.ascontiguousarray(window)[None]})[0][0]
         for window in windows
     ]
 
 
-def measure_errors(model: onnx.ModelProto, network: Network, geometry: Geometry) -> Errors:
+def measure_errors(model: onnx.ModelProto, network: Network, geometry: Geometry, folder: Path | None) -> Errors:
     """Compare on generated tissue and glass, inside a margin that the checkpoint's own padding cannot reach.
 
     `geometry` is the checkpoint's, so the graph is given at least that much context, whatever it cuts off.
     """
     stride, scale = geometry.stride, geometry.downscale
-    side = geometry.context + 3 * stride
+    side = geometry.fixed_side or geometry.context + round_up(_COMPARED_UM * scale, stride)
     image = generate_section(side + stride, side + stride, seed=1, glass=True).rgb
     first, second = image[:side, :side], image[stride:, stride:]
     compared = Rect.sized(side // scale, side // scale).grown(
         -geometry.context_before // scale, -geometry.context_after // scale
     )
     expected = translate(network, first)[:, *compared.slices]
-    single, moved = run_float32(model, [first, second])
-    # ONNX Runtime would compute float16 in float32 on a CPU; torch rounds after each operator, as a GPU does.
-    half = TorchGraph(typed(model, half=True), torch.device("cpu"))(torch.tensor(first)[None])[0][0].float().numpy()
+    single, moved = run_float32(model, [first, second], folder)
 
     def error_of(values: NDArray[np.float32]) -> float:
         # A smaller context is the same on all sides.
@@ -63,13 +66,18 @@ def measure_errors(model: onnx.ModelProto, network: Network, geometry: Geometry)
 
     step = stride // scale
     shifted = float(np.abs(single[:, step:, step:] - moved[:, :-step, :-step]).max())
+    if model.producer_name != PRODUCER:
+        return Errors(error_of(single), None, shifted)
+    # ONNX Runtime would compute float16 in float32 on a CPU; torch rounds after each operator, as a GPU does.
+    half = TorchGraph(typed(model, half=True), torch.device("cpu"))(torch.tensor(first)[None])[0][0].float().numpy()
     return Errors(error_of(single), error_of(half), shifted)
 
 
-def make_reference(model: onnx.ModelProto, geometry: Geometry) -> Reference:
+def make_reference(model: onnx.ModelProto, geometry: Geometry, folder: Path | None) -> Reference:
     """A tile with stroma, cells, epithelium and lumen in it, and the graph's answer."""
     side = geometry.least_side
-    tile = generate_section(2 * side, 2 * side, seed=2).rgb[side // 4 :, side // 4 :][:side, :side].tobytes()
+    drawn = max(side, 256)
+    tile = generate_section(2 * drawn, 2 * drawn, seed=2).rgb[drawn // 4 :, drawn // 4 :][:side, :side].tobytes()
     kept = side if geometry.exact or geometry.fixed_side else 2 * side
-    (output,) = run_float32(model, [reference_window(tile, side, (kept + geometry.context,) * 2)])
+    (output,) = run_float32(model, [reference_window(tile, side, (kept + geometry.context,) * 2)], folder)
     return Reference(tile, kept, output.astype("<f4").tobytes())

@@ -8,16 +8,17 @@ import numpy as np
 
 from multivstain import __version__
 from multivstain.cores import usable_cores
-from multivstain.errors import BackendError
+from multivstain.errors import BackendError, MvsError
 from multivstain.files import PathLike
 from multivstain.geometry import Rect
+from multivstain.pretrained import import_timm
 from multivstain.runtime.backends import choice, driver
 from multivstain.runtime.model import Model, load_model
 from multivstain.runtime.setup import Setup
 
 _PACKAGES = (
     *("openslide-bin", "tifffile", "numpy", "onnx", "onnxruntime", "onnxruntime-gpu"),
-    *("torch", "tensorrt", "pycuda", "nvidia-nvjpeg", "nvidia-nvjpeg-cu12"),
+    *("torch", "torchvision", "timm", "tensorrt", "pycuda", "nvidia-nvjpeg", "nvidia-nvjpeg-cu12"),
 )
 _TIMED_WINDOWS = 3
 
@@ -40,6 +41,8 @@ class Diagnosis:
     gpus: tuple[driver.Gpu, ...]
     driver_cuda: str | None
     checks: list[Check]
+    # Of libraries that are installed, and do not work.
+    problems: list[str]
 
 
 def diagnose(model: PathLike | Model = "demo") -> Diagnosis:
@@ -50,9 +53,17 @@ def diagnose(model: PathLike | Model = "demo") -> Diagnosis:
         for distribution in importlib.metadata.distributions(name=name):
             versions.setdefault(name, distribution.version)
     checks = [_check(name, loaded) for name in choice.BACKENDS]
-    return Diagnosis(
-        versions, platform.platform(), usable_cores(), gpus, driver.cuda_version() if gpus else None, checks
-    )
+    driver_cuda = driver.cuda_version() if gpus else None
+    problems = _problems_of_timm() if "timm" in versions else []
+    return Diagnosis(versions, platform.platform(), usable_cores(), gpus, driver_cuda, checks, problems)
+
+
+def _problems_of_timm() -> list[str]:
+    try:
+        import_timm()
+    except MvsError as error:
+        return [str(error)]
+    return []
 
 
 def _check(name: str, model: Model) -> Check:

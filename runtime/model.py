@@ -42,8 +42,7 @@ class Model:
 
     def output_mpp(self, mpp: float) -> float:
         """The pixel size of the prediction for an image of `mpp`."""
-        geometry = self.card.geometry
-        return mpp * geometry.downscale if geometry.takes(mpp) else geometry.output_mpp
+        return self.card.geometry.output_mpp_for(mpp)
 
     def predict(
         self,

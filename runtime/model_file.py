@@ -32,6 +32,11 @@ class ModelFile:
         digest.update(json.dumps(card, sort_keys=True).encode())
         return digest.hexdigest()
 
+    @cached_property
+    def weights_folder(self) -> Path | None:
+        """Where a very large model keeps its weights, in a file of their own."""
+        return self.path.resolve().parent if _files_beside(self.graph) else None
+
 
 def attach_card(graph: onnx.ModelProto, card: Card) -> None:
     onnx.helper.set_model_props(graph, {_CARD_KEY: card.to_json()})
@@ -69,7 +74,14 @@ def read_model_file(path: Path) -> ModelFile:
     card = parse_card(text, source=str(path))
     if not _has_whole_reference(card):
         raise ModelError(f"{path} has a damaged model card: its reference does not fit.\nExport it again.")
+    for name in _files_beside(graph):
+        if not (path.resolve().parent / name).is_file():
+            raise ModelError(f"The weights of {path} are in {name}, which is not beside it.\nCopy both files together.")
     return ModelFile(path, graph, card)
+
+
+def _files_beside(graph: onnx.ModelProto) -> set[str]:
+    return {e.value for tensor in graph.graph.initializer for e in tensor.external_data if e.key == "location"}
 
 
 def _card_text(graph: onnx.ModelProto) -> str:

@@ -12,6 +12,9 @@ from multivstain.files import PathLike, bare_name
 ENDING = ".ome.tif"
 TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".tf8", ".tf2")
 
+# File systems take 255, and endings such as .ome.tif.partial need the rest.
+_MOST_BYTES = 230
+
 
 def is_folder(out: PathLike) -> bool:
     """Whether `out` means a folder, and not one TIFF file."""
@@ -26,7 +29,7 @@ def is_folder(out: PathLike) -> bool:
 
 
 def output_path(slide: Path, out: PathLike) -> Path:
-    return Path(out, _name_of(slide) + ENDING) if is_folder(out) else Path(out)
+    return Path(out, _fitting(_name_of(slide)) + ENDING) if is_folder(out) else Path(out)
 
 
 def distinct_names(paths: Mapping[str, Path], taken: Iterable[str] = ()) -> dict[str, str]:
@@ -34,7 +37,8 @@ def distinct_names(paths: Mapping[str, Path], taken: Iterable[str] = ()) -> dict
 
     def choices(key: str, path: Path) -> list[str]:
         name, digest = _name_of(path), hashlib.sha256(os.fsencode(key)).hexdigest()[:10]
-        return [name, f"{path.absolute().parent.name}_{name}", f"{name}_{path.suffix[1:]}", f"{name}_{digest}"]
+        names = [name, f"{path.absolute().parent.name}_{name}", f"{name}_{path.suffix[1:]}", f"{name}_{digest}"]
+        return list(map(_fitting, names))
 
     # Windows and macOS ignore letter case in file names.
     offered = {key: choices(key, path) for key, path in paths.items()}
@@ -43,4 +47,13 @@ def distinct_names(paths: Mapping[str, Path], taken: Iterable[str] = ()) -> dict
 
 
 def _name_of(path: Path) -> str:
-    return path.resolve().name if path.is_dir() else bare_name(path)
+    is_named_as_file = path.suffix.lower() == ".zarr" or not os.path.isdir(path)  # noqa: PTH112  # It never raises.
+    return bare_name(path) if is_named_as_file else path.resolve().name
+
+
+def _fitting(name: str) -> str:
+    """A long name is cut, and ends in a hash of all of it."""
+    if len(encoded := os.fsencode(name)) <= _MOST_BYTES:
+        return name
+    digest = hashlib.sha256(encoded).hexdigest()[:10]
+    return f"{encoded[: _MOST_BYTES - len(digest) - 1].decode(errors='ignore')}_{digest}"

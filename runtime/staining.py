@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from multivstain import __version__
+from multivstain.errors import SlideError
 from multivstain.files import PathLike, written_whole
+from multivstain.geometry import Rect
 from multivstain.locks import claimed
 from multivstain.progress import Progress
 from multivstain.runtime.backends.runner import Runner
@@ -23,11 +25,11 @@ from multivstain.runtime.workers import Workers
 from multivstain.slides.mask import Mask
 from multivstain.slides.metadata import Metadata, Provenance
 from multivstain.slides.pixel_size import check_fine_enough, check_fits_glass
-from multivstain.slides.raster import Mpp, Raster
+from multivstain.slides.raster import Mpp, Raster, Spread
 from multivstain.slides.resample import as_model_input
 from multivstain.slides.slide import Slide
-from multivstain.slides.stain_check import check_is_he
-from multivstain.slides.tissue import find_tissue
+from multivstain.slides.stain_check import check_is_he, check_is_no_immunostain
+from multivstain.slides.tissue import Places
 from multivstain.slides.writer import PyramidWriter
 
 if TYPE_CHECKING:
@@ -127,6 +129,8 @@ class Staining:
             made.source_fingerprint != self._slide.fingerprint() or made.source_checksum != self._slide.checksum()
         ):
             return "the slide has changed"
+        if not made.is_of(self._slide.bounds):
+            return "it shows another part of the slide"
         if made.model_hash != self._model.hash:
             return "another model made it"
         if made.options_digest != self._options.digest(self._model, self._roi):
@@ -156,6 +160,12 @@ class Staining:
             provenance = self._provenance(setup, runner.backend.name, stained_mm2, checksum.result())
             metadata = Metadata(provenance, job.dtype, output_mpp, job.mask)
             resumed = _write(partial, metadata, job, runner, workers, progress=progress)
+            try:
+                slide.check_unchanged(provenance.source_checksum)
+            except SlideError:
+                # It may hold blocks of both slides, so no later run may go on with it.
+                partial.unlink()
+                raise
         return replace(
             Summary.of(slide.path, output, metadata),
             lanes=len(runner.backend.lanes),
@@ -171,13 +181,11 @@ class Staining:
         extent = source.extent.on_grid(setup.layout.geometry.downscale)
 
         def plan() -> Job:
-            mask = Mask.full(extent)
             with workers.timing("tissue"):
-                if self._options.tissue == "auto":
-                    mask = find_tissue(slide.levels, extent, output_mpp, workers.spread("tissue"))
+                raster, mask = self._to_stain(source, extent, output_mpp, workers.spread("tissue"))
                 if self._roi:
                     mask = mask.inside(self._roi.scaled(slide.mpp[0] / output_mpp[0], slide.mpp[1] / output_mpp[1]))
-                job = Job(Reader(source), mask, setup.layout, setup.layout.blocks(mask), setup.dtype)
+                job = Job(Reader(raster), mask, setup.layout, setup.layout.blocks(mask), setup.dtype)
             # On a CPU, starting and decoding would only take turns on the same cores.
             if setup.has_gpu:
                 read_ahead(job, workers, until=running)
@@ -190,6 +198,17 @@ class Staining:
         finally:
             running.set()
         return planned.result(), runner
+
+    def _to_stain(self, source: Raster, extent: Rect, output_mpp: Mpp, spread: Spread) -> tuple[Raster, Mask]:
+        slide, options = self._slide, self._options
+        if options.tissue == "all" and options.skip_stain_check:
+            return source, Mask.full(extent)
+        places = Places(slide.levels, extent, output_mpp, spread)
+        if not options.skip_stain_check:
+            check_is_no_immunostain(slide.levels, places, str(slide.path), spread)
+        if options.tissue == "all":
+            return source, Mask.full(extent)
+        return places.without_fill(source), places.to_stain
 
     def _provenance(self, setup: Setup, backend: str, stained_mm2: float, checksum: str) -> Provenance:
         slide, card, options = self._slide, self._model.card, self._options

@@ -1,6 +1,6 @@
 """The areas that a user drew in QuPath."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,29 @@ from shapely.geometry.base import BaseGeometry
 
 from multivstain.errors import MvsError
 from multivstain.limits import MOST_VERTICES
-from multivstain.slides.geojson import CELL_TYPES, features_prefix, json_stream, object_type
+from multivstain.slides.geojson import (
+    CELL_TYPES,
+    class_of,
+    features_prefix,
+    json_stream,
+    object_type,
+    too_many_vertices,
+)
 from multivstain.slides.outline import Outline
 
-IGNORE, TUMOUR = "ignore", "tumour"
+IGNORE, TUMOUR, NECROSIS = "ignore", "tumour", "necrosis"
+LEFT_OUT = (IGNORE, NECROSIS)
 
 _EXPECTED = "GeoJSON"
+# QuPath's own classes of tissue. Any other part of a derived class, such as Positive, only qualifies the one before.
+_TISSUES = (TUMOUR, "stroma", NECROSIS, "immune cells", "other", "normal")
+# QuPath's class for an area that merely holds others. Its asterisk keeps it out of classifiers, not out of analyses.
+_CONTAINER = "region"
 
 
 @dataclass(frozen=True)
 class Annotation:
-    """`kind` is its class in lower case, without QuPath's asterisk or subclasses."""
+    """`kind` is what `class_name` makes of its class."""
 
     name: str
     kind: str
@@ -33,7 +45,7 @@ class Annotation:
 def read_annotations(path: Path) -> list[Annotation]:
     """In the file's own pixels. Cells, points and lines are passed over."""
     prefix, found, vertices = features_prefix(path, _EXPECTED), [], 0
-    with json_stream(path, _EXPECTED) as stream:
+    with json_stream(path, _EXPECTED, most_vertices=MOST_VERTICES) as stream:
         if prefix is None:
             raise ValueError("it has no features")
         for feature in ijson.items(stream, prefix, use_float=True):
@@ -47,14 +59,11 @@ def read_annotations(path: Path) -> list[Annotation]:
             if not np.isfinite(shapely.get_coordinates(shape)).all():
                 raise ValueError("a coordinate is missing")
             if (vertices := vertices + int(shapely.get_num_coordinates(shape))) > MOST_VERTICES:
-                raise MvsError(
-                    f"{path} has over {MOST_VERTICES:,} vertices, which is the limit.\n"
-                    "In QuPath, use Objects > Annotations > Simplify shape."
-                )
+                raise too_many_vertices(path, MOST_VERTICES)
             if shapely.get_dimensions(shape) == 2:
                 # A hand-drawn outline often crosses itself.
                 valid = shapely.make_valid(shape, method="structure", keep_collapsed=False)
-                found.append(_annotation(feature.get("properties") or {}, valid))
+                found.append(_annotation(feature, valid))
     if not (found := [each for each in found if each.shape.area > 0]):
         raise MvsError(f"{path} holds no annotation with an area.\nDraw one in QuPath, and export it as GeoJSON.")
     return found
@@ -78,16 +87,41 @@ def joined(annotations: Iterable[Annotation]) -> BaseGeometry:
     return shapely.union_all(np.array([each.shape for each in annotations], object))
 
 
-def _annotation(properties: dict[str, Any], shape: BaseGeometry) -> Annotation:
-    given = properties.get("classification") or ""
-    if isinstance(given, dict):
-        given = given.get("name") or given.get("names") or ""
-    name = str(properties.get("name") or "").strip()
-    kind, called = (
-        str(text).split(":")[0].strip(" *").casefold().replace("tumor", TUMOUR)
-        for text in (given[0] if isinstance(given, list) else given, name)
-    )
+def tumour_of(annotations: Sequence[Annotation]) -> Outline | None:
+    """Where an annotation of another class lies inside a tumour's, the inner one holds."""
+    tumours = [each.shape for each in annotations if each.kind == TUMOUR]
+    others = shapely.STRtree([each.shape for each in annotations if each.kind not in ("", TUMOUR, _CONTAINER)])
+
+    def carved(tumour: BaseGeometry) -> BaseGeometry:
+        touching = others.geometries[others.query(tumour, "intersects")]
+        return tumour - shapely.union_all(touching[shapely.area(touching) < tumour.area])
+
+    return Outline(shapely.union_all(list(map(carved, tumours)))) if tumours else None
+
+
+def left_out_of(annotations: Sequence[Annotation]) -> Outline | None:
+    """What counts for neither cells nor areas."""
+    left_out = [each for each in annotations if each.kind in LEFT_OUT]
+    return Outline(joined(left_out)) if left_out else None
+
+
+def class_name(text: str) -> str:
+    """In lower case. As in QuPath, a class that ends in an asterisk is ignored, and "Tumor: Stroma" is stroma."""
+    parts = [part.strip().casefold().replace("tumor", TUMOUR) for part in text.split(":")]
+    if parts[0].rstrip(" *") == _CONTAINER and len(parts) == 1:
+        return _CONTAINER
+    if any(part.endswith("*") or part == IGNORE for part in parts):
+        return IGNORE
+    return next((part for part in reversed(parts) if part in _TISSUES), parts[0])
+
+
+def _annotation(feature: dict[str, Any], shape: BaseGeometry) -> Annotation:
+    properties = feature.get("properties") or {}
+    name, kind = str(properties.get("name") or "").strip(), class_name(class_of(feature))
+    # A core of a tissue microarray that fell off, or that the user has rejected.
+    if properties.get("isMissing"):
+        return Annotation(name, IGNORE, shape)
     # Many write the class into the name's field.
-    if not kind and called in (IGNORE, TUMOUR):
-        return Annotation("", called, shape)
+    if not kind and name.rstrip("*").casefold() in (IGNORE, TUMOUR, "tumor"):
+        return Annotation("", class_name(name), shape)
     return Annotation(name, kind, shape)

@@ -17,7 +17,7 @@ _DISTINCT = (
     "#A060FF",
     "#80FFA0",
 )
-_OF_TYPES = ("#30E0FF", "#FFE030", "#40E040", "#FF60FF", "#FFFFFF", "#FF9020")
+_OF_TYPES = ("#30E0FF", "#FFE030", "#40E040", "#FF60FF", "#FFFFFF", "#A060FF")
 
 
 def marker_colours(names: Sequence[str]) -> list[str]:
@@ -31,8 +31,9 @@ def marker_colours(names: Sequence[str]) -> list[str]:
 
 
 def type_colours(types: Sequence[str]) -> list[str]:
-    """For cell types, on black. The tumour is red, and cells of no type are grey."""
-    fixed, others = {"tumour": "#E04030", "tumor": "#E04030", "other": "#606060"}, iter(_OF_TYPES)
+    """For cell types, on black. The tumour is red, other epithelium orange, and cells of no type grey."""
+    fixed = {"tumour": "#E04030", "tumor": "#E04030", "epithelial": "#FF9020", "other": "#606060"}
+    others = iter(_OF_TYPES)
     return [fixed.get(name.casefold()) or next(others, _by_golden_angle(index)) for index, name in enumerate(types)]
 
 

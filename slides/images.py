@@ -33,6 +33,7 @@ class Multiplex:
     mpp: Mpp | None
     # How the values, from 0 to 1, map back to counts. Only `mvs-prepare` writes this.
     markers: tuple[Marker, ...] | None = None
+    fluors: Sequence[str] = ()
 
 
 class _Scaling(msgspec.Struct):
@@ -86,7 +87,8 @@ def read_multiplex(path: Path) -> Multiplex:
         raise SlideError(f"{path} names {len(names)} channels but holds {len(channels)} planes.\n{fix}")
     if not np.isfinite(channels).all():
         raise SlideError(f"{path} holds NaN or infinite values.\nReplace them, or leave this image out.")
-    return Multiplex(channels, names, physical_size(pixels, path), _scaling(root, names, path))
+    fluors = [channel.get("Fluor", "") for channel in pixels.iterfind("{*}Channel")]
+    return Multiplex(channels, names, physical_size(pixels, path), _scaling(root, names, path), fluors)
 
 
 def write_multiplex(

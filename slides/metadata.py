@@ -54,6 +54,10 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
     source_stamp: str = ""
     options_digest: str = ""
 
+    def is_of(self, bounds: Rect) -> bool:
+        """Whether it shows that part of its slide's file."""
+        return Rect.sized(*self.source_size_px).moved(*self.source_origin_px) == bounds
+
 
 @dataclass(frozen=True)
 class Metadata:

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PairImages:
-    """`protein` is markers × height × width in 0 to 1, and `he` exactly `DOWNSCALE` times its size."""
+    """`protein` is markers × height × width in 0 to 1, and `he` a whole number of times its size."""
 
     he: Rgb
     protein: Planes
@@ -46,16 +46,17 @@ class PairImages:
         return self.scanned.extent.width * self.scanned.mpp[0], self.scanned.extent.height * self.scanned.mpp[1]
 
 
-def read_pair(pair: Pair, markers: Sequence[Marker]) -> PairImages:
+def read_pair(pair: Pair, markers: Sequence[Marker], he_mpp: float = HE_MPP) -> PairImages:
     multiplex = read_multiplex(pair.protein)
+    downscale = round(PROTEIN_MPP / he_mpp)
     scanned = _he_of(pair, multiplex)
-    raster = resampled(scanned, (HE_MPP, HE_MPP))
-    height, width = (side // DOWNSCALE for side in raster.extent.shape)
+    raster = resampled(scanned, (he_mpp, he_mpp))
+    height, width = (side // downscale for side in raster.extent.shape)
     if not height or not width:
         raise MvsError(f"{pair.he} is smaller than one output pixel.\nLeave this pair out.")
-    size = round(raster.extent.width / DOWNSCALE), round(raster.extent.height / DOWNSCALE)
+    size = round(raster.extent.width / downscale), round(raster.extent.height / downscale)
     protein = resized(_scaled_channels(multiplex, markers, pair.protein), size)[:, :height, :width].clip(0, 1)
-    return PairImages(read(raster, Rect.sized(width, height).scaled(DOWNSCALE)), protein, scanned)
+    return PairImages(read(raster, Rect.sized(width, height).scaled(downscale)), protein, scanned)
 
 
 def read_pair_shape(pair: Pair) -> tuple[int, int]:

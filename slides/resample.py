@@ -11,6 +11,7 @@ import numpy as np
 from multivstain.card import Geometry
 from multivstain.geometry import Rect, ceil_div
 from multivstain.slides.raster import Mpp, Raster, Rgb, Spread, read
+from multivstain.slides.readers.jpeg_tiles import JpegTiles
 
 # warpAffine rounds coordinates relative to its own origin, so it is always called on this fixed grid.
 _WARP_CELL = 256
@@ -20,9 +21,12 @@ _SLACK = 1e-6
 
 
 def as_model_input(raster: Raster, geometry: Geometry) -> Raster:
-    """The image itself if the model takes its pixel size, or else resampled to the model's own."""
+    """The image itself or its half, if the model takes that pixel size, or else resampled to the model's own."""
     if all(map(geometry.takes, raster.mpp)):
         return raster
+    if all(geometry.takes(2 * size) for size in raster.mpp):
+        half = _Reduced(raster, 2)
+        return raster.halved(half) if isinstance(raster, JpegTiles) else half
     return resampled(raster, (geometry.input_mpp, geometry.input_mpp))
 
 

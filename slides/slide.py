@@ -2,9 +2,11 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tifffile
@@ -19,7 +21,7 @@ from multivstain.slides.pixel_size import checked_mpp, is_plausible
 from multivstain.slides.raster import ArrayRaster, Mpp, Raster, Rgb, read
 from multivstain.slides.readers import signatures
 from multivstain.slides.readers.samples import Samples
-from multivstain.slides.readers.scan import Scan, check_decodable, decoding, not_colour
+from multivstain.slides.readers.scan import Scan, check_decodable, decoding, not_colour, not_supported
 from multivstain.slides.readers.tiff import check_headers, open_tiff, suits_openslide
 from multivstain.slides.readers.vendors import open_vendor
 
@@ -49,8 +51,10 @@ class Slide:
         self.path, self._colour, self._given, self._field_um, self._option = path, colour, mpp, field_um, option
         with ExitStack() as stack, decoding(path):
             self._scan = _open(path, stack)
+            self._states = _states_of(self._scan.files)
             self._stack = stack.pop_all()
         self.bounds, self.scanner, self.files = self._scan.bounds, self._scan.scanner, self._scan.files
+        self.whole, self.objective = self._scan.whole or self.bounds, self._scan.objective
 
     def __enter__(self) -> "Slide":
         return self
@@ -58,10 +62,14 @@ class Slide:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
+    @property
+    def states_sound_size(self) -> bool:
+        return self._scan.claimed_mpp is not None and is_plausible(self._scan.claimed_mpp)
+
     @cached_property
     def mpp(self) -> Mpp:
         claimed, field = self._scan.claimed_mpp, self._field_um
-        if field and not (claimed and is_plausible(claimed)):
+        if field and not self.states_sound_size:
             claimed = field[0] / self.bounds.width, field[1] / self.bounds.height
         return checked_mpp(claimed, self._given, name=str(self.path), option=self._option)
 
@@ -98,8 +106,26 @@ class Slide:
 
     def stamp(self) -> str:
         """A hash of the files' sizes and times. While it stays the same, the checksum need not be read again."""
-        states = [(state.st_size, state.st_mtime_ns) for state in map(Path.stat, self.files)]
+        states = [(state.size, state.written_ns) for state in self._states]
         return hashlib.sha256(f"{self.fingerprint()} {states}".encode()).hexdigest()[:16]
+
+    def check_unchanged(self, checksum: str | None = None) -> None:
+        """Since it was opened. An earlier `checksum` also shows a copy over it that kept its size and time."""
+        with decoding(self.path):
+            states = _states_of(self.files)
+        is_rewritten = [state[:2] for state in states] != [state[:2] for state in self._states]
+        if is_rewritten or (checksum and states != self._states and checksum != self.checksum()):
+            raise SlideError(f"{self.path} changed while it was being read.\nWait until it is whole, and try again.")
+
+
+class _State(NamedTuple):
+    size: int
+    written_ns: int
+    touched_ns: int
+
+
+def _states_of(files: Sequence[Path]) -> list[_State]:
+    return [_State(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(Path.stat, files)]
 
 
 def read_rgb(path: Path, colour: Colour = "raw") -> Rgb:
@@ -118,6 +144,13 @@ def _open(path: Path, stack: ExitStack) -> Scan:
         start = b"" if path.is_dir() else signatures.start_of(path)
     except OSError as error:
         raise SlideError(f"Cannot read {path}: {error.strerror}.\nCheck its permissions, and the drive.") from error
+    if signatures.is_zarr(path):
+        from multivstain.slides.readers.ome_zarr import open_zarr
+
+        return open_zarr(path)
+    if path.suffix.lower() == ".vsi":
+        # It is a TIFF, which holds only the overview.
+        raise not_supported(path, signatures.FOREIGN[".vsi"])
     if path.is_dir() or signatures.is_dicom(path):
         from multivstain.slides.readers.dicom import open_dicom
 

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from multivstain.errors import SlideError
+from multivstain.errors import ImmunostainError, SlideError
 from multivstain.geometry import Rect
+from multivstain.slides.immunostain import is_immunostain
 from multivstain.slides.raster import Raster, Rgb, Spread, in_turn, read
+from multivstain.slides.tissue import Places
 
 Channel = NDArray[np.int16]
 
@@ -26,6 +28,14 @@ def check_is_he(levels: Sequence[Raster], name: str, spread: Spread = in_turn) -
         fault = fine
     if fault:
         raise SlideError(f"{name} {_FIXES[fault]}, or pass --skip-stain-check if it is right as it is.")
+
+
+def check_is_no_immunostain(levels: Sequence[Raster], places: Places, name: str, spread: Spread = in_turn) -> None:
+    if is_immunostain(levels, places.dyed_centres(), spread):
+        raise ImmunostainError(
+            f"{name} looks like an immunostain, and not like H&E: its counterstain has no eosin.\n"
+            "Give the H&E slide, or pass --skip-stain-check if it is one."
+        )
 
 
 def fault_of(pixels: Rgb) -> str | None:

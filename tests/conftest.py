@@ -11,7 +11,6 @@ import cv2
 import numpy as np
 import pytest
 import simulated_gpu
-import torch
 import viewers
 from hypothesis import settings
 from support import TABLE, random_checkpoint, truth_of, write_protein
@@ -21,11 +20,6 @@ from multivstain.export.exporting import export
 from multivstain.runtime.backends import driver
 from multivstain.slides.synthetic import generate_section, write_slide
 from multivstain.train.checkpoint import save_checkpoint
-
-# PyPI's torchvision is built for torch with CUDA. Beside the CPU build, it imports only if these two are declared.
-if torch.__version__.endswith("+cpu"):
-    for name in ("nms", "qnms"):
-        torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

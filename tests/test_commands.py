@@ -18,7 +18,7 @@ def summary(name, *arguments):
 
 def test_train_export_run_on_real_data(data, tmp_path):
     options = ["--method", "regression", "--steps", 3, "--width", 4, "--batch", 2, "--head", "relu"]
-    trained = summary("mvs-train", data / "colon" / "pairs.csv", "-o", tmp_path, *options)
+    trained = summary("mvs-train", data / "colon" / "pairs-restored.csv", "-o", tmp_path, *options)
     exported = summary("mvs-export", trained["best"], "-o", tmp_path / "m.onnx")
     slide = data / "slides" / "CMU-1-Small-Region.svs"
     (stained,) = summary("mvs-run", slide, "--model", exported["model"], "-o", f"{tmp_path}/out/")["slides"]

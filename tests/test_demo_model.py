@@ -27,7 +27,7 @@ def test_it_is_small_and_says_what_it_is(demo, slide, tmp_path):
 
 
 def test_pearson_on_the_colon_test_split(demo, data):
-    with (data / "colon" / "pairs.csv").open() as file:
+    with (data / "colon" / "pairs-restored.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["split"] == "test"]
     images = [cv2.imread(str(data / "colon" / row["he"]), cv2.IMREAD_COLOR_RGB) for row in rows]
     predicted = np.hstack([demo.predict(image, mpp=0.25).reshape(4, -1) for image in images])

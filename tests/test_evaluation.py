@@ -153,7 +153,7 @@ def test_a_model_runs_as_in_mvs_run_and_its_card_keeps_the_figures(pairs, model,
 
 
 def test_pairs_that_the_model_trained_on_are_refused_unless_asked_for(data, tmp_path):
-    rows = read_table(data / "colon/pairs.csv", required=["he"])[:2]
+    rows = read_table(data / "colon/pairs-restored.csv", required=["he"])[:2]
     for split in ("test", "train"):
         lines = [{"he": r.file("he"), "protein": r.file("protein"), "patient": "new", "split": split} for r in rows]
         write_table(tmp_path / f"{split}.csv", lines)

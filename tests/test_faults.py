@@ -98,7 +98,7 @@ def test_the_output_is_one_tiff_for_one_slide(model, slide, tmp_path, out):
 
 
 @pytest.mark.parametrize(
-    "stage", ["reading.Reader.read", "stitch.Canvas.add", "staining.find_tissue", "staining.PyramidWriter._write_plane"]
+    "stage", ["reading.Reader.read", "stitch.Canvas.add", "staining.Places", "staining.PyramidWriter._write_plane"]
 )
 def test_an_error_in_any_thread_ends_in_one_message(model, slide, out, monkeypatch, stage):
     monkeypatch.setattr(f"multivstain.runtime.{stage}", lambda *_: 1 / 0)

@@ -13,7 +13,7 @@ from multivstain.slides.mask import Mask
 from multivstain.slides.raster import ArrayRaster
 from multivstain.slides.resample import resampled
 from multivstain.slides.slide import Slide
-from multivstain.slides.tissue import find_tissue
+from multivstain.slides.tissue import Places
 
 GLASSES = [(255, 255, 255), (243, 243, 243), (232, 235, 238), (222, 220, 212)]
 
@@ -26,7 +26,7 @@ def scanned(transmitted, glass, noise=1.5):
 
 def stained_pixels(rgb):
     raster = ArrayRaster(rgb, (1.0, 1.0))
-    return find_tissue([raster], raster.extent, raster.mpp).pixels(raster.extent)
+    return Places([raster], raster.extent, raster.mpp).to_stain.pixels(raster.extent)
 
 
 def fat(side):
@@ -84,7 +84,7 @@ def test_a_lone_cell_is_stained_and_faint_dust_is_not():
 @pytest.mark.parametrize(("name", "most"), [("crohn-biopsy-HE4-20x.tiff", 0.33), ("CMU-1-Small-Region.svs", 0.7)])
 def test_real_slides_keep_all_that_is_dyed(data, name, most):
     with Slide(data / "slides" / name) as slide, openslide.OpenSlide(data / "slides" / name) as reference:
-        mask = find_tissue(slide.levels, resampled(slide.levels[0], (1, 1)).extent, (1, 1))
+        mask = Places(slide.levels, resampled(slide.levels[0], (1, 1)).extent, (1, 1)).to_stain
         thumbnail = np.asarray(reference.get_thumbnail((1200, 1200)))
     saturated = cv2.cvtColor(thumbnail, cv2.COLOR_RGB2HSV)[..., 1] > 25
     # Flecks under four pixels wide are debris.

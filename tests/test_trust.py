@@ -21,7 +21,7 @@ from multivstain.train.settings import Settings
 
 
 def test_spoiled_colon_tiles_are_flagged_and_the_map_follows_the_error(data):
-    demo, pairs = multivstain.load_model("demo"), read_pairs(data / "colon/pairs.csv")["test"][::7]
+    demo, pairs = multivstain.load_model("demo"), read_pairs(data / "colon/pairs-restored.csv")["test"][::7]
     clean, spoiled = measure(demo, pairs), {kind: measure(demo, pairs, kind, 1) for kind in SPOILERS}
     assert clean.flagged < 0.1
     assert min(case.flagged for case in spoiled.values()) > 0.3
@@ -39,7 +39,7 @@ def test_unlikeness_is_the_mahalanobis_distance_scaled_to_the_training_squares()
 
 
 def test_the_map_marks_the_pen_where_it_is_and_leaves_glass_alone(data, tmp_path):
-    tiles = [read_rgb(pair.he) for pair in read_pairs(data / "colon/pairs.csv")["test"][:12]]
+    tiles = [read_rgb(pair.he) for pair in read_pairs(data / "colon/pairs-restored.csv")["test"][:12]]
     rgb = np.vstack([np.hstack(tiles[:6]), np.hstack(tiles[6:]), np.full((512, 3072, 3), 244, np.uint8)])
     rgb[:512, 2048:2560] = pen(rgb[:512, 2048:2560], 0.5)
     slide = write_tiff(tmp_path / "a.tif", rgb)

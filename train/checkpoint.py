@@ -1,18 +1,23 @@
 """Checkpoint files: a card, and a network's shape and weights. Loading one never runs code."""
 
 import pickle
+import zipfile
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import onnx
 import torch
+from google.protobuf.message import DecodeError
 
 from multivstain.card import Card, parse_card
-from multivstain.errors import ModelError
+from multivstain.errors import ModelError, MvsError
 from multivstain.files import written_whole
 from multivstain.train.histoplexer import WEIGHTS_KEY, import_histoplexer
 from multivstain.train.networks import Network, Shape
+from multivstain.train.settings import DEMO
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,21 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         torch.save(contents, file)
 
 
+def load_parent(init: str) -> Checkpoint:
+    """The checkpoint to fine-tune: a file, or that of the demo model."""
+    return load_checkpoint(Path(str(resources.files("multivstain.models") / "demo.pt")) if init == DEMO else Path(init))
+
+
 def load_checkpoint(path: Path) -> Checkpoint:
     """Ours, or HistoPlexer's with its config.json. The translator comes back on the CPU, in evaluation mode."""
     fix = "Give the best.pt or last.pt that mvs-train wrote, or a HistoPlexer checkpoint."
     if not path.is_file():
         raise ModelError(f"There is no file {path}.\n{fix}")
+    if _is_onnx(path):
+        raise ModelError(
+            f"{path} is an exported model. It is sound, but has lost what training needs, and cannot be fine-tuned.\n"
+            "Give the best.pt that it was exported from, or have it teach a new network with mvs-train --teacher."
+        )
     try:
         contents = torch.load(path, map_location="cpu", weights_only=True)
         if WEIGHTS_KEY in contents:
@@ -49,7 +64,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
         card, shape = parse_card(contents["card"], source=str(path)), msgspec.convert(contents["shape"], Shape)
         network = shape.build(len(card.markers))
         network.load_state_dict(contents["weights"])
-    except ModelError:
+    except MvsError:
         raise
     except pickle.UnpicklingError as error:
         raise ModelError(
@@ -59,3 +74,10 @@ def load_checkpoint(path: Path) -> Checkpoint:
     except Exception as error:  # A foreign or damaged file can fail in torch in any way.
         raise ModelError(f"{path} is damaged, or is not a Multi-V-Stain checkpoint.\n{fix}") from error
     return Checkpoint(card, shape, network.eval(), contents.get("run"))
+
+
+def _is_onnx(path: Path) -> bool:
+    try:
+        return not zipfile.is_zipfile(path) and bool(onnx.load_model_from_string(path.read_bytes()).graph.node)
+    except (DecodeError, OSError):
+        return False

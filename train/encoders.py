@@ -1,15 +1,16 @@
 """The frozen, pretrained encoder through which ACP compares images."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from multivstain.errors import MvsError
 from multivstain.pretrained import import_timm, weights_file
+from multivstain.train.settings import is_weights_file
+from multivstain.train.weights import fill, read_weights
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Convolutions between the poolings.
@@ -67,7 +68,7 @@ class Vgg(nn.Module):
 def load_encoder(name: str, weights: str = "") -> Encoder:
     """The timm model `name`, with its pretrained weights or those in the file `weights`. Never random ones."""
     architecture = name.partition(".")[0]
-    if re.search(r"[/\\]|\.(pth?|safetensors|bin)$", name):
+    if is_weights_file(name) or re.search(r"[/\\]", name):
         raise MvsError(
             f"--encoder is the file {name}.\nGive the architecture's name, and the file as --encoder-weights."
         )
@@ -91,21 +92,5 @@ def load_encoder(name: str, weights: str = "") -> Encoder:
 
 
 def _filled(body: nn.Module, path: Path, name: str) -> nn.Module:
-    fix = f"Give the state dictionary of {name}, as timm or torchvision saves it."
-    try:
-        stored: Mapping[str, Tensor] = (
-            safetensors.torch.load_file(path)
-            if path.suffix.lower() == ".safetensors"
-            else torch.load(path, map_location="cpu", weights_only=True)
-        )
-        # To give feature maps, timm turns the first dot of some names into an underscore.
-        found = {key.replace(".", "_"): tensor for key, tensor in stored.items()}
-    except Exception as error:  # A foreign or damaged file can fail in torch in any way.
-        raise MvsError(f"{path} is missing or damaged, or holds more than plain weights.\n{fix}") from error
-    for key, tensor in body.state_dict().items():
-        if key.endswith("num_batches_tracked"):
-            continue
-        if getattr(source := found.get(key.replace(".", "_")), "shape", None) != tensor.shape or source is None:
-            raise MvsError(f"{path} does not hold the weights of {name}: {key} is missing or of another shape.\n{fix}")
-        tensor.copy_(source)
+    fill(body, read_weights(path, name), path, name)
     return body

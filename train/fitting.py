@@ -5,14 +5,13 @@ import math
 import statistics
 import threading
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch.utils.tensorboard import SummaryWriter
 
 from multivstain.card import Card
@@ -21,13 +20,13 @@ from multivstain.errors import MvsError
 from multivstain.progress import Progress
 from multivstain.train.augment import Batch, Batches
 from multivstain.train.checkpoint import Checkpoint, save_checkpoint
-from multivstain.train.examples import Example
+from multivstain.train.data import Examples
 from multivstain.train.learner import Learner
 from multivstain.train.networks import Shape
 from multivstain.train.run_folder import RunFolder
 from multivstain.train.settings import Settings
 from multivstain.train.team import Team
-from multivstain.train.validation import validate
+from multivstain.train.validation import Validation, validate
 
 # Healthy losses are below 10, and healthy outputs near 1.
 _DIVERGED_LOSS, _DIVERGED_OUTPUT = 1e6, 1e3
@@ -39,14 +38,14 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Fitting:
-    """`data` is a digest of the pairs. Only the team's leader validates and writes."""
+    """`data` is a digest of the examples. Only the team's leader validates and writes."""
 
     learner: Learner
     card: Card
     shape: Shape
     settings: Settings
     batches: Batches
-    validation: Sequence[Example]
+    examples: Examples
     data: str
     folder: RunFolder
     team: Team
@@ -111,7 +110,13 @@ class Fitting:
                 yield self.batches.finish([cut.result() for cut in ahead.popleft()])
 
     def _validate_and_save(self) -> None:
-        result, names = validate(self.learner.average, self.validation), self.card.marker_names
+        """Real pairs choose the best checkpoint. Only without any does the teacher's stain."""
+        names, network = self.card.marker_names, self.learner.average
+        real, taught = (part and validate(network, part) for part in (self.examples.validation, self.examples.held))
+        result = real or taught
+        assert isinstance(result, Validation)
+        figures = [dict(zip(names, each.pearson, strict=True)) if each else {} for each in (real, taught)]
+        card = self.card.at_step(self._step, *figures)
         self._require_sound(result.largest < _DIVERGED_OUTPUT)
         pearson, score = dict(zip(names, result.pearson, strict=True)), statistics.fmean(result.pearson)
         self._dead = [name for name, dead in zip(names, result.dead, strict=True) if dead]
@@ -128,11 +133,11 @@ class Fitting:
             if score > self._best_score:
                 self._best_step, self._best_score = self._step, score
                 # It goes first. If a kill parts the two files, going on from the older last.pt writes it again.
-                save_checkpoint(self._checkpoint(pearson), self.folder.best)
+                save_checkpoint(Checkpoint(card, self.shape, network), self.folder.best)
             log.info("Step %d: validation r %.3f (best %.3f).", self._step, score, self._best_score)
-        self._save_last(pearson)
+        self._save_last(card)
 
-    def _save_last(self, pearson: dict[str, float] | None = None) -> None:
+    def _save_last(self, card: Card | None = None) -> None:
         run = {
             "data": self.data,
             "step": self._step,
@@ -141,12 +146,8 @@ class Fitting:
             "dead": self._dead,
             "learner": self.learner.state_dict() if self._step < self.settings.steps else None,
         }
-        save_checkpoint(self._checkpoint(pearson, run), self.folder.last)
-
-    def _checkpoint(self, pearson: dict[str, float] | None, run: dict[str, Any] | None = None) -> Checkpoint:
-        training = replace(self.card.training, step=self._step)
-        card = replace(self.card, training=training, validation={"pearson": pearson} if pearson else {})
-        return Checkpoint(card, self.shape, self.learner.average, run)
+        card = card or self.card.at_step(self._step, {}, {})
+        save_checkpoint(Checkpoint(card, self.shape, self.learner.average, run), self.folder.last)
 
     @property
     def _dead_names(self) -> str:

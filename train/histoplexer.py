@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 from torch import Tensor
+from torch.nn import functional
 
 from multivstain.card import Card
 from multivstain.errors import ModelError
@@ -45,6 +46,8 @@ def import_histoplexer(weights: Mapping[str, Tensor], path: Path) -> tuple[Card,
         for theirs, ours in _OUR_NAMES.items():
             name = name.replace(theirs, ours)
         renamed[name.removeprefix("module.")] = tensor
+    if not config.use_multiscale:
+        _ignore_image_inputs(renamed, translator)
     try:
         translator.load_state_dict(renamed)
     except RuntimeError as error:
@@ -54,6 +57,13 @@ def import_histoplexer(weights: Mapping[str, Tensor], path: Path) -> tuple[Card,
         ) from error
     card = imported_card(config.markers, translator.geometry, origin="HistoPlexer", note=_NOTE)
     return card, Shape(width=config.ngf, head="relu"), translator
+
+
+def _ignore_image_inputs(weights: dict[str, Tensor], translator: Translator) -> None:
+    """Its deeper blocks are not fed the image, as ours are. Weights of zero for those inputs come to the same."""
+    for name, own in translator.encoder.state_dict(prefix="encoder.").items():
+        if name in weights and own.ndim == weights[name].ndim == 4 and own.shape[1] == weights[name].shape[1] + 3:
+            weights[name] = functional.pad(weights[name], (0, 0, 0, 0, 0, 3))
 
 
 def _read_config(path: Path) -> _Config:

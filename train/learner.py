@@ -1,6 +1,7 @@
 """One step of learning, for every method. The settings' weights decide which losses and networks take part."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from multivstain.geometry import ceil_div
+from multivstain.markers import rivals_among
 from multivstain.train.acp import SCALE, Acp
 from multivstain.train.augment import Batch
 from multivstain.train.discriminator import Discriminator
@@ -40,9 +42,10 @@ class Learner:
     """`average` is the network to validate and keep: a running average of the weights, which no one batch sways."""
 
     def __init__(
-        self, network: Trainable, markers: int, settings: Settings, team: Team, encoder: Encoder | None
+        self, network: Trainable, markers: Sequence[str], settings: Settings, team: Team, encoder: Encoder | None
     ) -> None:
         self._settings, self._team = settings, team
+        self._rivals = rivals_among(markers)
         self._precision = mixed_precision(settings.precision, team.device)
         self.network = self._placed(network).train()
         self.average = copy.deepcopy(network).eval().requires_grad_(False)
@@ -58,7 +61,7 @@ class Learner:
             warm_up = Settings(method="residual", steps=settings.warm_up_steps, weight_decay=settings.weight_decay)
             self._parts["warm_up"] = self._warm_up = Optimiser(network, warm_up)
         if settings.adversarial_weight:
-            self._parts["discriminator"] = self._discriminator = self._placed(Discriminator(markers))
+            self._parts["discriminator"] = self._discriminator = self._placed(Discriminator(len(markers)))
             self._parts["its_optimiser"] = self._its_optimiser = torch.optim.Adam(
                 self._discriminator.parameters(), settings.discriminator_rate, PAPER_BETAS, fused=True
             )
@@ -102,7 +105,9 @@ class Learner:
         if settings.pyramid_weight:
             losses["pyramid"] = pyramid_l1(difference) / share
         if settings.mse_weight:
-            losses["mse"] = difference.square().mean() / share
+            losses["mse"] = _seen(fake[-1], batch.protein).square().mean() / share
+        if settings.parting_weight and self._rivals:
+            losses["parting"] = _parting(_seen(fake[-1], batch.protein), self._rivals) / share
         if settings.acp_weight:
             losses["acp"] = self._acp_loss(fake[-1], batch, step)
         terms = [getattr(settings, f"{name}_weight") * loss for name, loss in losses.items() if loss.requires_grad]
@@ -158,6 +163,17 @@ class Learner:
 def acp_ramp(step: int, settings: Settings) -> float:
     """g(t / T) of equation (9): 0 until the last share of the run, then rising to 1."""
     return max(0.0, 1 - (1 - step / settings.steps) / settings.acp_ramp) if settings.acp_ramp else 0.0
+
+
+def _seen(fake: Tensor, true: Tensor) -> Tensor:
+    """The error that a stain would show. It clips at zero, so below zero is no error where there is truly nothing."""
+    return torch.where(true > 0, fake - true, fake.relu())
+
+
+def _parting(error: Tensor, rivals: Sequence[tuple[int, int]]) -> Tensor:
+    """The squared error of the difference between markers that exclude each other. It weighs as one marker does."""
+    differences = torch.stack([error[:, first] - error[:, second] for first, second in rivals])
+    return differences.square().mean() / error.shape[1]
 
 
 def _reduced(images: Tensor, like: Tensor) -> Tensor:

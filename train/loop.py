@@ -1,6 +1,5 @@
 """A training run, from the table of pairs to best.pt, for every method."""
 
-import hashlib
 import logging
 import signal
 import threading
@@ -13,54 +12,51 @@ from pathlib import Path
 import torch
 from msgspec.structs import asdict, replace
 
-from multivstain.card import Appearance, Card, Colour, Marker, Training
+from multivstain.card import Card, Teacher, Training
 from multivstain.errors import MvsError
-from multivstain.files import PathLike, file_digest
+from multivstain.files import PathLike
 from multivstain.geometry import round_up
 from multivstain.pairs import Pair, read_pairs
-from multivstain.slides.appearance import features_of_region, fit_appearance
-from multivstain.slides.pair_images import HE_MPP, fit_markers
+from multivstain.runtime.cohort.listing import Entry, list_slides
+from multivstain.runtime.model import load_model
+from multivstain.slides.pair_images import DOWNSCALE
 from multivstain.train.augment import Batches
-from multivstain.train.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from multivstain.train.backbones import Pretrained, load_backbone
+from multivstain.train.checkpoint import Checkpoint, load_checkpoint, load_parent, save_checkpoint
+from multivstain.train.data import Data, Examples, read_real, with_lessons
 from multivstain.train.encoders import load_encoder
-from multivstain.train.examples import Example, store_examples
 from multivstain.train.fitting import Fitting
 from multivstain.train.learner import Learner
-from multivstain.train.networks import Shape, Stack, inherit, members_of
+from multivstain.train.networks import Shape, Stack, Trainable, inherit, members_of
+from multivstain.train.residual import Residual
 from multivstain.train.run_folder import RunFolder
-from multivstain.train.settings import CROP_STEP, FILE_SETTINGS, Settings
+from multivstain.train.settings import CROP_STEP, Settings
 from multivstain.train.team import Team, joined_team
+
+# The side of a backbone's windows, in pixels of 0.5 µm, if it takes one size alone. Most were pretrained near this.
+_BACKBONE_SIDE = 256
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Trained:
+    """`validation_pearson` is against real pairs, and `agreement` against a teacher. Either may be empty."""
+
     best: Path
     last: Path
     best_step: int
     validation_pearson: dict[str, float]
+    agreement: dict[str, float]
     seconds: float
 
 
-@dataclass(frozen=True)
-class _Data:
-    markers: tuple[Marker, ...]
-    training: list[Example]
-    validation: list[Example]
-    patients: int
-    pair_hashes: tuple[str, ...]
-    digest: str
-    colour: Colour
-    scanners: tuple[str, ...]
-    appearance: Appearance | None
-
-
 def train(
-    pairs: PathLike,
+    pairs: PathLike | None,
     out: PathLike,
     settings: Settings | None = None,
     *,
+    slides: Sequence[PathLike] = (),
     note: str = "",
     overwrite: bool = False,
     resume: bool = False,
@@ -68,92 +64,149 @@ def train(
 ) -> Trained:
     """Train on the table `pairs`, and write `best.pt`, `last.pt` and `settings.toml` to the folder `out`.
 
+    The settings' teacher stains `slides`, which are files, folders or tables of them, and then `pairs` may be None.
     The best checkpoint has the highest mean Pearson r on the validation split. The test split is never read.
     `note` travels in the card, and from there into every stain. An unfinished run in `out` goes on if its settings and
-    pairs are the same; with `resume`, a finished one is no error either.
+    data are the same; with `resume`, a finished one is no error either.
     """
-    started, folder, settings = time.perf_counter(), RunFolder(Path(out)), settings or Settings()
-    settings = replace(settings, **{n: str(Path(p).resolve()) for n in FILE_SETTINGS if (p := getattr(settings, n))})
-    parent = load_checkpoint(Path(settings.init)) if settings.init else None
+    started, folder = time.perf_counter(), RunFolder(Path(out))
+    settings = (settings or Settings()).with_paths(lambda path: str(Path(path).resolve()))
+    parent = load_parent(settings.init) if settings.init else None
     if parent:
         settings = replace(settings, network=parent.shape.network, width=parent.shape.width, head=parent.shape.head)
-    splits = read_pairs(Path(pairs))
+    settings.refuse_idle(has_pairs=pairs is not None, inherits_backbone=bool(parent and parent.shape.backbone))
+    splits = read_pairs(Path(pairs)) if pairs else None
+    unlabelled = _slides_to_teach_on(slides, splits, settings)
     try:
         with joined_team() as team, ExitStack() as stack:
             team.once(lambda: stack.enter_context(folder.held()))
             team.once(lambda: folder.check(settings, overwrite=overwrite, resume=resume))
-            _Run(settings, folder, team, parent).train(splits, note, overwrite=overwrite, progress=progress)
+            run = _Run(settings, folder, team, parent, progress=progress)
+            run.train(team.once(lambda: run.read(splits, unlabelled)), note, overwrite=overwrite)
     except OSError as error:
         raise MvsError(f"Cannot train in {out}: {error}.\nFree some space, or choose another folder.") from error
     except torch.OutOfMemoryError as error:
         raise MvsError("The GPU ran out of memory.\nLower --batch or --crop.") from error
     kept = load_checkpoint(folder.best).card
-    seconds = time.perf_counter() - started
-    return Trained(folder.best, folder.last, kept.training.step, kept.validation["pearson"], seconds)
+    return Trained(
+        best=folder.best,
+        last=folder.last,
+        best_step=kept.training.step,
+        validation_pearson=kept.validation.get("pearson", {}),
+        agreement=kept.teacher.agreement if kept.teacher else {},
+        seconds=time.perf_counter() - started,
+    )
+
+
+def _slides_to_teach_on(
+    slides: Sequence[PathLike], splits: dict[str, list[Pair]] | None, settings: Settings
+) -> list[Entry]:
+    if not settings.teacher:
+        if slides or not splits:
+            raise MvsError(
+                "Slides without protein images can be learnt from only through a teacher.\n"
+                "Add --teacher MODEL, or give one table with the columns he, protein and patient."
+            )
+        return []
+    if not slides:
+        raise MvsError("--teacher needs slides to stain.\nName H&E slides, folders or tables of them after the pairs.")
+    entries = list(list_slides(slides, mpp=None, roi=None).values())
+    held_out = {pair.he.resolve() for name in ("valid", "test") for pair in (splits or {}).get(name, [])}
+    if seen := [entry.slide for entry in entries if entry.slide.resolve() in held_out]:
+        raise MvsError(
+            f"{seen[0]} is held out in the table of pairs, so teaching on it would flatter the scores.\n"
+            "Give slides of other patients."
+        )
+    return entries
 
 
 class _Run:
     """Whatever can be missing is loaded here, before any image is read or any file replaced."""
 
-    def __init__(self, settings: Settings, folder: RunFolder, team: Team, parent: Checkpoint | None) -> None:
+    def __init__(
+        self, settings: Settings, folder: RunFolder, team: Team, parent: Checkpoint | None, *, progress: bool
+    ) -> None:
         self._settings, self._folder, self._team, self._parent = settings, folder, team, parent
+        self._progress = progress
         if settings.batch % team.size:
             raise MvsError(f"--batch is {settings.batch}, for {team.size} processes.\nGive a multiple of {team.size}.")
-        self._shape = Shape(network=settings.network, width=settings.width, head=settings.head)
+        self._teacher = load_model(settings.teacher) if settings.teacher else None
         self._encoder = load_encoder(settings.encoder, settings.encoder_weights) if settings.acp_weight else None
+        self._pretrained: Pretrained | None = None
+        backbone = parent.shape.backbone if parent else None
+        if settings.backbone:
+            self._pretrained = load_backbone(settings.backbone, settings.backbone_weights, _BACKBONE_SIDE)
+            backbone = self._pretrained.backbone
+        self._shape = Shape(
+            network=settings.network,
+            width=settings.width,
+            head=settings.head,
+            input_mpp=settings.input_mpp,
+            backbone=backbone,
+        )
 
-    def train(self, splits: dict[str, list[Pair]], note: str, *, overwrite: bool, progress: bool) -> None:
+    def read(self, splits: dict[str, list[Pair]] | None, slides: Sequence[Entry]) -> Data:
+        settings, cache = self._settings, self._folder.examples
+        data = read_real(splits["train"], splits["valid"], settings, cache) if splits else None
+        if self._teacher:
+            data = with_lessons(data, self._teacher, slides, settings, cache, progress=self._progress)
+        assert data is not None
+        processes = f" × {self._team.size}" if self._team.size > 1 else ""
+        log.info("Training %s on %s%s.", ", ".join(m.name for m in data.markers), self._team.device.type, processes)
+        return data
+
+    def train(self, data: Data, note: str, *, overwrite: bool) -> None:
         settings, folder, team = self._settings, self._folder, self._team
-        data = team.once(lambda: self._read(splits["train"], splits["valid"]))
-        # Where every image is smaller, the rest of a crop would be padding.
-        largest = max(max(example.he.shape[:2]) for example in data.training)
-        self._crop = min(settings.crop, round_up(largest, CROP_STEP))
-        if settings.batch == team.size and self._crop == CROP_STEP:
-            raise MvsError(f"Batch norm cannot learn from one {CROP_STEP} px crop.\nRaise --batch or --crop.")
+        side = self._crop_side(data.examples)
         team.once(lambda: folder.begin(settings, overwrite=overwrite))
         card = self._card(data, note or team.once(folder.note))
+        parts = [(card, data.examples, folder)]
+        if settings.singleplex:
+            parts = [
+                (replace(card, markers=(marker,)), data.examples.of_marker(index), folder.of_marker(index))
+                for index, marker in enumerate(data.markers)
+            ]
         with _stopped_by_signals() as stop:
-            if not settings.singleplex:
-                self._fitting(card, data.training, data.validation, data.digest, folder).run(stop, progress=progress)
-                return
-            for index, marker in enumerate(data.markers):
-                training, validation = ([e.of_marker(index) for e in part] for part in (data.training, data.validation))
-                alone = replace(card, markers=(marker,))
-                self._fitting(alone, training, validation, data.digest, folder.of_marker(index)).run(
-                    stop, progress=progress
+            for its_card, examples, its_folder in parts:
+                learner = Learner(self._network(its_card), its_card.marker_names, settings, team, self._encoder)
+                batches = Batches(examples.training, settings, side=side, device=team.device)
+                fitting = Fitting(
+                    learner, its_card, self._shape, settings, batches, examples, data.digest, its_folder, team
                 )
-        team.once(lambda: self._stack(card))
+                fitting.run(stop, progress=self._progress)
+        if settings.singleplex:
+            team.once(lambda: self._stack(card))
 
-    def _read(self, training: Sequence[Pair], validation: Sequence[Pair]) -> _Data:
-        markers, cache = fit_markers(training), self._folder.examples
-        log.info(
-            "Training %s on %d pairs, validating on %d, on %s.",
-            ", ".join(marker.name for marker in markers),
-            len(training),
-            len(validation),
-            self._team.device.type + (f" × {self._team.size}" if self._team.size > 1 else ""),
-        )
-        known = [[(p.hash, file_digest(p.protein), p.he_mpp) for p in pairs] for pairs in (training, validation)]
-        examples, colour = store_examples(training, markers, cache / "train"), training[0].colour
-        return _Data(
-            markers,
-            examples,
-            store_examples(validation, markers, cache / "valid"),
-            len({pair.patient for pair in training}),
-            tuple(pair[0] for pair in known[0]),
-            hashlib.sha256(repr(known if colour == "raw" else (known, colour)).encode()).hexdigest(),
-            colour,
-            tuple(sorted({pair.text("he_scanner") for pair in training} - {""})),
-            fit_appearance(features_of_region(example.he, HE_MPP) for example in examples),
-        )
+    def _crop_side(self, examples: Examples) -> int:
+        """In pixels of the protein image."""
+        settings, geometry = self._settings, self._shape.geometry
+        if geometry.fixed_side:
+            return geometry.fixed_side // geometry.downscale
+        # Where every image is smaller, the rest of a crop would be padding.
+        largest = DOWNSCALE * max(max(example.protein.shape[:2]) for example in examples.training)
+        crop = min(settings.crop, round_up(largest, CROP_STEP))
+        if settings.batch == self._team.size and crop == CROP_STEP:
+            raise MvsError(f"Batch norm cannot learn from one {CROP_STEP} px crop.\nRaise --batch or --crop.")
+        return crop // DOWNSCALE
 
-    def _card(self, data: _Data, note: str) -> Card:
-        """A card is handed on, so it names no folder of this machine."""
-        settings = asdict(self._settings) | {name: Path(getattr(self._settings, name)).name for name in FILE_SETTINGS}
-        inherited = self._parent.card.training.pair_hashes if self._parent else ()
-        hashes = (*data.pair_hashes, *sorted(set(inherited) - set(data.pair_hashes)))
-        scanners = {*data.scanners, *(self._parent.card.training.scanners if self._parent else ())}
-        training = Training(settings, 0, data.patients, hashes, tuple(sorted(scanners)))
+    def _card(self, data: Data, note: str) -> Card:
+        """What a parent or a teacher was trained on counts as this model's too, so that it is never scored on that."""
+        teacher = self._teacher
+        elders = [each.card.training for each in (self._parent, teacher) if each]
+
+        def with_inherited(name: str) -> tuple[str, ...]:
+            own = getattr(data, name)
+            return *own, *sorted({known for elder in elders for known in getattr(elder, name)} - set(own))
+
+        training = Training(
+            # A card is handed on, so it names no folder of this machine.
+            settings=asdict(self._settings.with_paths(lambda path: Path(path).name)),
+            step=0,
+            patients=data.patients,
+            pair_hashes=with_inherited("pair_hashes"),
+            scanners=tuple(sorted(with_inherited("scanners"))),
+            slide_hashes=with_inherited("slide_hashes"),
+        )
         return Card(
             markers=data.markers,
             geometry=self._shape.geometry,
@@ -162,35 +215,29 @@ class _Run:
             validation={},
             colour=data.colour,
             appearance=data.appearance,
+            teacher=Teacher(teacher.path.name, teacher.hash, teacher.card.note, {}) if teacher else None,
         )
 
-    def _fitting(
-        self, card: Card, training: list[Example], validation: list[Example], digest: str, folder: RunFolder
-    ) -> Fitting:
-        settings, team = self._settings, self._team
-        torch.manual_seed(settings.seed)
+    def _network(self, card: Card) -> Trainable:
+        torch.manual_seed(self._settings.seed)
         network = self._shape.member(len(card.markers))
         if self._parent:
             inherit(network, card.marker_names, self._parent.translator, self._parent.card.marker_names)
-        learner = Learner(network, len(card.markers), settings, team, self._encoder)
-        batches = Batches(
-            training,
-            crop=self._crop,
-            restain=settings.restain,
-            compress=settings.compress,
-            seed=settings.seed,
-            device=team.device,
-        )
-        return Fitting(learner, card, self._shape, settings, batches, validation, digest, folder, team)
+        if isinstance(network, Residual) and network.backbone:
+            if self._pretrained:
+                network.backbone.load_state_dict(self._pretrained.maps.state_dict())
+            network.backbone.requires_grad_(not self._settings.freeze)
+        return network
 
     def _stack(self, card: Card) -> None:
         """Each marker has its own best step, and the card gives the latest."""
         for name in ("best", "last"):
             parts = [load_checkpoint(getattr(self._folder.of_marker(i), name)) for i in range(len(card.markers))]
-            pearson = {marker: r for part in parts for marker, r in part.card.validation["pearson"].items()}
-            training = replace(card.training, step=max(part.card.training.step for part in parts))
+            cards = [part.card for part in parts]
+            pearson = {marker: r for each in cards for marker, r in each.validation.get("pearson", {}).items()}
+            agreement = {marker: r for each in cards if each.teacher for marker, r in each.teacher.agreement.items()}
+            whole = card.at_step(max(each.training.step for each in cards), pearson, agreement)
             stack = Stack([member for part in parts for member in members_of(part.translator)])
-            whole = replace(card, training=training, validation={"pearson": pearson})
             save_checkpoint(
                 Checkpoint(whole, replace(self._shape, singleplex=True), stack), getattr(self._folder, name)
             )

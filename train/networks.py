@@ -7,13 +7,13 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from multivstain.card import Geometry
-from multivstain.train.residual import Residual
+from multivstain.slides.pair_images import HE_MPP
+from multivstain.train.backbones import Backbone
+from multivstain.train.residual import Residual, geometry_of
 from multivstain.train.settings import Architecture, Head
 from multivstain.train.translator import Output, Translator
 
 Trainable = Translator | Residual
-
-_ARCHITECTURES: dict[str, type[Trainable]] = {"paper": Translator, "residual": Residual}
 
 
 class Stack(nn.Module):
@@ -22,6 +22,7 @@ class Stack(nn.Module):
     def __init__(self, members: Sequence[Trainable]) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
+        self.geometry = members[0].geometry
 
     def forward(self, image: Tensor) -> Tensor:
         return torch.cat([member(image) for member in self.members], 1)
@@ -35,13 +36,18 @@ class Shape(Struct, frozen=True, kw_only=True):
     width: int
     head: Head
     singleplex: bool = False
+    # These two are for the residual network.
+    input_mpp: float = HE_MPP
+    backbone: Backbone | None = None
 
     @property
     def geometry(self) -> Geometry:
-        return _ARCHITECTURES[self.network].geometry
+        return Translator.geometry if self.network == "paper" else geometry_of(self.input_mpp, self.backbone)
 
     def member(self, markers: int) -> Trainable:
-        return _ARCHITECTURES[self.network](markers, width=self.width, head=self.head)
+        if self.network == "paper":
+            return Translator(markers, width=self.width, head=self.head)
+        return Residual(markers, width=self.width, head=self.head, input_mpp=self.input_mpp, backbone=self.backbone)
 
     def build(self, markers: int) -> Network:
         return Stack([self.member(1) for _ in range(markers)]) if self.singleplex else self.member(markers)

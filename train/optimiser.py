@@ -15,12 +15,18 @@ _WARMING_SHARE, _COOLING_SHARE = 0.05, 0.7
 _MUON_RATE = 5
 
 
+class _ForPretrained(torch.optim.AdamW):
+    """Its state is stored under a name of its own."""
+
+
 class Optimiser:
     """The rate depends on the step alone, so a schedule has no state to resume."""
 
     def __init__(self, module: nn.Module, settings: Settings) -> None:
         self._settings, rate = settings, settings.learning_rate
-        parameters = list(module.parameters())
+        named = [(name, p) for name, p in module.named_parameters() if p.requires_grad]
+        pretrained = [p for name, p in named if "backbone" in name.split(".")]
+        parameters = [p for name, p in named if "backbone" not in name.split(".")]
         self._device = parameters[0].device
         # Muon takes matrices, so it is given a flat view of each convolution between hidden layers.
         hidden = [p for p in parameters if settings.optimiser == "muon" and p.ndim == 4 and min(p.shape[:2]) >= 16]
@@ -35,6 +41,9 @@ class Optimiser:
                 {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0},
             ]
             self._optimisers = [torch.optim.AdamW(groups, rate, (0.9, 0.99), fused=True)]
+        if pretrained:
+            # Decay would only wear away what it has learnt.
+            self._optimisers.append(_ForPretrained(pretrained, settings.backbone_rate, weight_decay=0, fused=True))
         if hidden:
             self._optimisers.append(
                 torch.optim.Muon(list(self._views.values()), _MUON_RATE * rate, settings.weight_decay)

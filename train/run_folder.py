@@ -14,7 +14,7 @@ from multivstain.files import check_replaceable, written_whole
 from multivstain.locks import claimed
 from multivstain.toml import read_toml
 from multivstain.train.checkpoint import load_checkpoint
-from multivstain.train.settings import Settings, option_of
+from multivstain.train.settings import Settings, option_of, read_settings
 
 _ANEW = "or start anew, in another folder or with --overwrite."
 
@@ -59,6 +59,8 @@ class RunFolder:
     def check(self, settings: Settings, *, overwrite: bool, resume: bool) -> None:
         """An unfinished run goes on if its settings are the same. A finished one is replaced only on request."""
         inputs = [Path(settings.init)] if settings.init else []
+        if not overwrite and self._holds_users_settings() and not self._says(settings):
+            check_replaceable(self.settings, overwrite=False)
         if overwrite and resume:
             raise MvsError("--overwrite starts anew, and --resume goes on.\nGive only one of them.")
         written = [p for folder in (self, *self._members()) for p in (folder.best, folder.last) if p.exists()]
@@ -82,8 +84,9 @@ class RunFolder:
                 folder.best.unlink(missing_ok=True)
                 for events in folder.curves.glob("events.out.tfevents.*"):
                     events.unlink()
-        with written_whole(self.settings, overwrite=True) as partial:
-            partial.write_bytes(msgspec.toml.encode(settings))
+        if not self._says(settings):
+            with written_whole(self.settings, overwrite=True) as partial:
+                partial.write_bytes(msgspec.toml.encode(settings))
 
     def state(self, data: str) -> dict[str, Any] | None:
         """What last.pt says of its run, which must have had the same `data`."""
@@ -98,6 +101,23 @@ class RunFolder:
         """That of the run which is going on, if any."""
         kept = (folder.last for folder in (self, *self._members()) if folder.last.exists())
         return next((load_checkpoint(path).card.note for path in kept), "")
+
+    def _holds_users_settings(self) -> bool:
+        """Ours give every setting, and no run has begun from theirs."""
+        return (
+            self.settings.exists()
+            and not self.last.exists()
+            and not {"seed", "restain", "width"} <= read_toml(self.settings).keys()
+        )
+
+    def _says(self, settings: Settings) -> bool:
+        """Then the file stays as it is, with its comments. A parent decides some settings, whatever a file says."""
+        try:
+            said = read_settings(self.settings).with_paths(lambda path: str(Path(path).resolve()))
+        except MvsError:
+            return False
+        inherited = {name: getattr(settings, name) for name in ("network", "width", "head") if settings.init}
+        return msgspec.structs.replace(said, **inherited) == settings
 
     def _finished(self) -> bool:
         return self.last.exists() and not (load_checkpoint(self.last).run or {}).get("learner")

@@ -7,14 +7,12 @@ import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
 
 from multivstain.analysis.pixels import PixelSums
 from multivstain.geometry import Rect, round_up
-from multivstain.slides.pair_images import DOWNSCALE
 from multivstain.slides.raster import Rgb
 from multivstain.train.examples import Example
-from multivstain.train.translator import STRIDE
+from multivstain.train.networks import Network
 
 # In output pixels. A larger image is scored in parts, which bounds the memory.
 _PART_SIDE = 1024
@@ -38,18 +36,23 @@ class Validation:
 
 
 @torch.inference_mode()
-def translate(network: nn.Module, rgb: Rgb) -> Values:
-    """One pass of the bare network, in evaluation mode: markers × height × width, unclipped."""
-    height, width = rgb.shape[:2]
-    padding = (0, round_up(height, STRIDE) - height), (0, round_up(width, STRIDE) - width), (0, 0)
-    image = torch.from_numpy(np.pad(rgb, padding, mode="reflect")).to(next(network.parameters()).device)
+def translate(network: Network, rgb: Rgb) -> Values:
+    """The bare network in evaluation mode, in one pass if it takes any size: markers × height × width, unclipped."""
+    geometry, (height, width) = network.geometry, rgb.shape[:2]
+    whole = Rect.sized(round_up(width, geometry.least_side), round_up(height, geometry.least_side))
+    padded = np.pad(rgb, [(0, whole.height - height), (0, whole.width - width), (0, 0)], mode="reflect")
+    image = torch.from_numpy(padded).to(next(network.parameters()).device)[None].permute(0, 3, 1, 2) / 255
     was_training = network.training
-    output = network.eval()(image[None].permute(0, 3, 1, 2) / 255)
+    network.eval()
+    rows = image.split(geometry.fixed_side or whole.height, 2)
+    output = torch.cat(
+        [torch.cat([network(part) for part in row.split(geometry.fixed_side or whole.width, 3)], 3) for row in rows], 2
+    )
     network.train(was_training)
-    return np.asarray(output[0, :, : height // DOWNSCALE, : width // DOWNSCALE].cpu())
+    return np.asarray(output[0, :, : height // geometry.downscale, : width // geometry.downscale].cpu())
 
 
-def validate(network: nn.Module, examples: Sequence[Example]) -> Validation:
+def validate(network: Network, examples: Sequence[Example]) -> Validation:
     sums, peaks, largest, pictures = PixelSums.none(), [], [], list[Rgb]()
     for index, (he, true) in enumerate(_parts(examples)):
         unclipped = translate(network, he)
@@ -67,7 +70,7 @@ def _parts(examples: Sequence[Example]) -> Iterator[tuple[Rgb, Values]]:
     for example in examples:
         he, protein = example.he, example.protein
         for part in Rect.sized(*protein.shape[1::-1]).cells(_PART_SIDE):
-            yield he[part.scaled(DOWNSCALE).slices], protein[part.slices].transpose(2, 0, 1).astype(np.float32)
+            yield he[part.scaled(example.downscale).slices], protein[part.slices].transpose(2, 0, 1).astype(np.float32)
 
 
 def _picture(he: Rgb, true: Values, predicted: Values) -> Rgb:

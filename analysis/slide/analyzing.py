@@ -58,7 +58,7 @@ def analyze(
     gates: PathLike | None = None,
     model: PathLike | Model | None = None,
     composite: Sequence[Sequence[str]] = (),
-    frame: str = "he",
+    frame: str | None = None,
     overwrite: bool = False,
     skip_finished: bool = False,
     progress: bool = False,
@@ -69,7 +69,7 @@ def analyze(
     folder `out` is returned, with 0 seconds.
     """
     started, folder = time.perf_counter(), Path(out)
-    check_choice("frame", frame, ["he", "stain"])
+    check_choice("frame", frame or "he", ["he", "stain"])
     drawn, given, rules = (Path(path) if path else None for path in (annotations, nuclei, gates))
     with open_stained(stain) as stained:
         made = _with_figures_of(model, stained.metadata.provenance, stain)
@@ -78,13 +78,15 @@ def analyze(
         with Slide(Path(he), mpp=made.options.get("mpp"), colour=made.colour) as slide, Workers() as workers:
             if not any(slide.fingerprint(file) == made.source_fingerprint for file in slide.files):
                 raise MvsError(f"{stain} was not made from {he}.\nGive the very file that mvs-run stained.")
+            if not made.is_of(slide.bounds):
+                raise MvsError(f"{stain} shows another part of {he} than QuPath does.\nStain the slide again.")
             files = [file_digest(path) if path and path.is_file() else None for path in (drawn, given)]
             asked = msgspec.json.encode([made, stained.mask.to_text(), chosen, shown, frame, files, __version__])
             digest = hashlib.sha256(asked).hexdigest()[:16]
             if skip_finished and (earlier := _finished(folder, digest)):
                 return earlier
             inputs = [Path(stain), *slide.files, *filter(None, (drawn, given, rules))]
-            mpp = slide.mpp if frame == "he" else stained.metadata.mpp
+            mpp = stained.metadata.mpp if frame == "stain" else slide.mpp
             with staged(folder, FILES, overwrite=overwrite, inputs=inputs) as scratch:
                 found = find(
                     stained,
@@ -94,7 +96,7 @@ def analyze(
                     workers,
                     annotations=drawn,
                     nuclei=given,
-                    geojson_mpp=mpp,
+                    geojson_mpp=mpp if frame else None,
                     progress=progress,
                 )
                 # These hold Python's lock, and the report's pictures mostly do not.
@@ -110,6 +112,7 @@ def analyze(
                 if made.appearance:
                     write_multiplex(scratch / "trust.ome.tif", found.survey.unlikeness[None], ["unlikeness"], SQUARE_UM)
                 report.result()
+                slide.check_unchanged()
                 result = Analysis(
                     folder=str(folder),
                     cells=len(found.centres),

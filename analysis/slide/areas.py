@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from multivstain.analysis.nuclei import Points
 from multivstain.geometry import Rect
+from multivstain.slides.flags import Flags, without_islands
 from multivstain.slides.mask import CELL
 from multivstain.slides.metadata import Metadata
 from multivstain.slides.outline import Outline
-
-Flags = NDArray[np.bool_]
+from multivstain.slides.overview import SAMPLES
 
 COMPARTMENTS = ("tumour", "margin", "stroma")
 TUMOUR, MARGIN, STROMA = range(3)
@@ -59,15 +59,17 @@ class Grid:
         return np.asarray(distances <= um / self.side_um)
 
 
-def counted_area(grid: Grid, stain: Metadata, tissue: Flags, centres: Points, ignored: Outline | None) -> Flags:
-    """What was stained, less what is ignored and glass without cells. `tissue` is on the squares of the mask."""
-    held, (x_um, y_um) = tissue.copy(), grid.middles()
-    held[*(centres / stain.mpp // CELL).astype(int).T[::-1]] = True
-    x, y = (x_um / stain.mpp[0]).astype(int), (y_um / stain.mpp[1]).astype(int)
-    rows, columns = (y // CELL).clip(max=len(held) - 1), (x // CELL).clip(max=held.shape[1] - 1)
-    area: Flags = (
-        (held & stain.mask.cells)[rows, columns] & (x < stain.mask.extent.width) & (y < stain.mask.extent.height)
-    )
+def counted_area(grid: Grid, stain: Metadata, tissue: Flags, ignored: Outline | None) -> Flags:
+    """The tissue that was stained, less what is ignored. `tissue` has `SAMPLES` flags along each square of the mask."""
+    x_um, y_um = grid.middles()
+    x, y = (x_um / stain.mpp[0]).astype(int), (y_um[:, 0] / stain.mpp[1]).astype(int)
+    height, width = stain.mask.extent.shape
+
+    def sampled(flags: Flags, pixels: int) -> Flags:
+        return flags[y.clip(max=height - 1) // pixels][:, x.clip(max=width - 1) // pixels]
+
+    area: Flags = sampled(tissue, CELL // SAMPLES) & sampled(stain.mask.cells, CELL)
+    area[y >= height] = area[:, x >= width] = False
     if stain.mask.outline:
         area &= stain.mask.outline.scaled(*stain.mpp).flags(grid.extent, grid.side_um)
     if ignored:
@@ -79,9 +81,10 @@ def tumour_around(grid: Grid, tumour_cells: Points) -> Flags:
     """Its edge runs through the outermost cells. A wider one would count the T cells that are kept outside."""
     margin, seeds = math.ceil(2 * _JOINED_UM / grid.side_um), grid.holding(tumour_cells)
     closed = ~grid.within(~grid.within(np.pad(seeds, margin), _JOINED_UM), _JOINED_UM)
-    filled = ~_without_islands(~closed, grid)
+    least = _ISLAND_UM2 / grid.side_um**2
+    filled = ~without_islands(~closed, least)
     opened = grid.within(~grid.within(~filled, _STRAND_UM), _STRAND_UM)
-    return _without_islands(opened[margin:-margin, margin:-margin], grid)
+    return without_islands(opened[margin:-margin, margin:-margin], least)
 
 
 def compartments(grid: Grid, tumour: Flags, margin_um: float) -> NDArray[np.uint8]:
@@ -89,10 +92,3 @@ def compartments(grid: Grid, tumour: Flags, margin_um: float) -> NDArray[np.uint
     codes[grid.within(tumour, margin_um)] = MARGIN
     codes[tumour] = TUMOUR
     return codes
-
-
-def _without_islands(flags: Flags, grid: Grid) -> Flags:
-    _, labels, statistics, _ = cv2.connectedComponentsWithStats(np.ascontiguousarray(flags).view(np.uint8))
-    kept = statistics[:, cv2.CC_STAT_AREA] * grid.side_um**2 >= _ISLAND_UM2
-    kept[0] = False
-    return kept.take(np.asarray(labels, np.int32))

@@ -15,6 +15,7 @@ from multivstain.analysis.cells import CELL_DIAMETER_UM
 from multivstain.analysis.slide.areas import COMPARTMENTS
 from multivstain.analysis.slide.findings import Findings
 from multivstain.slides.colours import as_rgb, type_colours
+from multivstain.slides.geojson import PIXEL_SIZE
 from multivstain.slides.raster import Mpp
 from multivstain.tables import as_cell
 
@@ -76,7 +77,7 @@ def write_geojson(path: Path, found: Findings, mpp: Mpp) -> None:
     names, encode = found.gates.types, msgspec.json.Encoder().encode
     classes = [{"name": name, "color": as_rgb(colour)} for name, colour in zip(names, type_colours(names), strict=True)]
     with path.open("wb") as file:
-        file.write(b'{"type":"FeatureCollection","features":[\n')
+        file.write(b'{"type":"FeatureCollection",%b:%b,"features":[\n' % (encode(PIXEL_SIZE), encode(mpp)))
         for part in _parts(found):
             rings = ((found.centres[part, None] + ring) / mpp).round(2).tolist()
             means = found.measured.means[part].astype(float).round(4).tolist()

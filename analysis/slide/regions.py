@@ -8,17 +8,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multivstain.analysis.nuclei import Points
-from multivstain.analysis.slide.areas import COMPARTMENTS, MARGIN, TUMOUR, Flags, Grid, compartments, tumour_around
+from multivstain.analysis.slide.areas import COMPARTMENTS, MARGIN, TUMOUR, Grid, compartments, tumour_around
 from multivstain.analysis.slide.gating import Gates
-from multivstain.analysis.slide.phenotype import NO_CALL, Compartment, call, is_vouched_for
+from multivstain.analysis.slide.phenotype import Compartment, call
 from multivstain.analysis.slide.survey import Survey
 from multivstain.geometry import Rect
 from multivstain.slides import annotations as drawn
+from multivstain.slides.flags import Flags
 from multivstain.slides.outline import Outline
 
 WHOLE = "whole slide"
 
+# By the field of a compartment, whose name fills the gap.
+_COLUMNS = {
+    "t_per_mm2": "t_per_mm2_{}",
+    "t_per_mm2_most": "t_per_mm2_{}_most",
+    "t_cells": "t_cells_{}",
+    "t_cells_most": "t_cells_{}_most",
+    "mm2": "{}_mm2",
+}
+
 Line = dict[str, str | int | float | None]
+
+
+def density_in_words(line: Line, compartment: str) -> str:
+    """T cells per mm², as a range where some cells are unsure. Empty where it is unknown."""
+    ends = (line[f"t_per_mm2_{compartment}{end}"] for end in ("", "_most"))
+    return " to ".join(dict.fromkeys(f"{end:,.0f}" for end in ends if end is not None))
 
 
 @dataclass(frozen=True)
@@ -39,27 +55,29 @@ class Layout:
     ) -> None:
         self._grid, self._counted, self._centres, self._types, self._gates = grid, counted, centres, types, gates
         self._rows, self._columns = grid.squares_of(centres)
-        self._survey, self._t_codes = survey, gates.codes_of(gates.criteria.t_cells)
+        self._survey = survey
+        self._t_codes, self._possible_t_codes = gates.sure_and_possible(gates.criteria.t_cells)
 
-    def regions(self, annotations: Sequence[drawn.Annotation], doubt: str | None) -> Regions:
-        """With a `doubt` about the model, no line has a call."""
-        grid, outlined = self._grid, [each for each in annotations if each.kind == drawn.TUMOUR]
+    def regions(
+        self, annotations: Sequence[drawn.Annotation], outlined: Outline | None, doubts: Sequence[str]
+    ) -> Regions:
+        """`outlined` is the annotated tumour. With `doubts` about the model, no line has a call."""
+        grid = self._grid
         if outlined:
-            outline = Outline(drawn.joined(outlined))
-            tumour, in_tumour = outline.flags(grid.extent, grid.side_um), outline.holds(self._centres)
+            tumour, in_tumour = outlined.flags(grid.extent, grid.side_um), outlined.holds(self._centres)
         else:
             is_tumour = np.isin(self._types, self._gates.codes_of(self._gates.criteria.tumour))
             tumour = tumour_around(grid, self._centres[is_tumour])
             in_tumour = tumour[self._rows, self._columns]
         tumour &= self._counted
         everyone, source = np.arange(len(self._centres)), "annotation" if outlined else "markers"
-        whole, compartment = self._line(grid.extent, self._counted, tumour, everyone, in_tumour, doubt)
+        whole, compartment = self._line(grid.extent, self._counted, tumour, everyone, in_tumour, doubts)
         lines, region = [{"region": WHOLE, "tumour_from": source} | whole], np.zeros(len(everyone), np.int32)
         smallest, taken, repeats = np.full(len(everyone), np.inf), {WHOLE}, Counter[str]()
         for each in (each for each in annotations if each.name and each.kind != drawn.IGNORE):
             rect, inside, cells = self._extent_of(each, tumour, in_tumour)
             area = inside & self._counted[rect.slices]
-            line, _ = self._line(rect, area, area & tumour[rect.slices], cells, in_tumour[cells], doubt)
+            line, _ = self._line(rect, area, area & tumour[rect.slices], cells, in_tumour[cells], doubts)
             name = each.name
             while name in taken:
                 repeats[each.name] += 1
@@ -90,7 +108,7 @@ class Layout:
         return rect, inside, near[held]
 
     def _line(
-        self, rect: Rect, area: Flags, tumour: Flags, cells: NDArray[np.intp], in_tumour: Flags, doubt: str | None
+        self, rect: Rect, area: Flags, tumour: Flags, cells: NDArray[np.intp], in_tumour: Flags, doubts: Sequence[str]
     ) -> tuple[Line, NDArray[np.uint8]]:
         """Only a region's own tumour has a margin in it, so that of one TMA core never reaches the next."""
         grid, gates, types = self._grid, self._gates, self._types[cells]
@@ -99,7 +117,8 @@ class Layout:
         of_cell[in_tumour] = TUMOUR
         x_um, y_um = grid.middles()
         unlikeness = self._survey.unlikeness_at(x_um[rect.slices[1]], y_um[rect.slices[0]])
-        judged, unlike, is_t = area & ~np.isnan(unlikeness), area & (unlikeness > 1), np.isin(types, self._t_codes)
+        judged, unlike = area & ~np.isnan(unlikeness), area & (unlikeness > 1)
+        is_t, may_be_t = np.isin(types, self._t_codes), np.isin(types, self._possible_t_codes)
 
         def share(part: Flags | bool) -> float | None:
             return (
@@ -108,21 +127,19 @@ class Layout:
 
         parts = [
             Compartment(
+                name=name,
                 mm2=int(np.count_nonzero(area & (codes == code))) * grid.side_um**2 / 1e6,
                 cells=int((of_cell == code).sum()),
                 t_cells=int(is_t[of_cell == code].sum()) if self._t_codes else None,
+                t_cells_most=int(may_be_t[of_cell == code].sum()) if self._t_codes else None,
                 unlike_share=share(codes == code),
             )
-            for code in range(len(COMPARTMENTS))
+            for code, name in enumerate(COMPARTMENTS)
         ]
-        phenotype, reason = (
-            (NO_CALL, doubt)
-            if doubt
-            else call(parts[0], parts[1], parts[2], gates.criteria, vouched=is_vouched_for(gates))
-        )
+        phenotype, reason = call(parts, gates.criteria, doubts, has_trust_map=self._survey.has_trust_map)
         line: Line = {"phenotype": phenotype}
-        for field, title in (("t_per_mm2", "t_per_mm2_{}"), ("t_cells", "t_cells_{}"), ("mm2", "{}_mm2")):
-            line |= {title.format(name): getattr(part, field) for name, part in zip(COMPARTMENTS, parts, strict=True)}
+        for field, title in _COLUMNS.items():
+            line |= {title.format(part.name): getattr(part, field) for part in parts}
         counts = np.bincount(types, minlength=len(gates.types)).tolist()
         line |= {"unlike_share": share(True), "reason": reason, "cells": len(cells)}
         return line | {f"cells_{name}": count for name, count in zip(gates.types, counts, strict=True)}, of_cell

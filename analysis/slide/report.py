@@ -15,6 +15,7 @@ from multivstain.analysis.pages import render
 from multivstain.analysis.slide.areas import COMPARTMENTS
 from multivstain.analysis.slide.findings import Findings
 from multivstain.analysis.slide.layers import tile_levels
+from multivstain.analysis.slide.regions import density_in_words
 from multivstain.analysis.slide.viewer import Composite, panels_of, plots
 from multivstain.slides.colours import type_colours
 from multivstain.slides.raster import Raster, Spread
@@ -24,11 +25,13 @@ from multivstain.slides.stained import Stained
 _RANKED_CELLS = 200_000
 _SCORES = {
     "pearson": "Pearson r",
+    "pearson_median": "median r of a region",
     "colour_pearson": "r of colour alone",
     "cell_auc": "per-cell AUC",
     "density_r": "density r",
     "colour_density_r": "density r of colour alone",
     "density_bias": "density bias",
+    "lab_shift": "shift under other labs' colours",
 }
 
 
@@ -48,6 +51,7 @@ def write_report(
         t_types=[gates.types[code] for code in gates.codes_of(gates.criteria.t_cells)],
         types=list(zip(gates.types, type_colours(gates.types), strict=True)),
         lines=found.regions.lines,
+        density=density_in_words,
         compartments=COMPARTMENTS,
         notes=found.notes,
         scores=_SCORES,

@@ -14,6 +14,7 @@ from multivstain.slides import appearance as looks
 from multivstain.slides.metadata import Metadata
 from multivstain.slides.raster import Raster, Spread, read
 from multivstain.slides.resample import from_pyramid
+from multivstain.slides.tissue import Places
 
 SQUARE_UM = looks.SQUARE * looks.MPP
 
@@ -28,6 +29,7 @@ class Survey:
 
     centres: nuclei.Points
     unlikeness: looks.Features
+    has_trust_map: bool
 
     def unlikeness_at(self, x_um: NDArray[np.float64], y_um: NDArray[np.float64]) -> looks.Features:
         rows, columns = (
@@ -39,6 +41,7 @@ class Survey:
 
 def survey(
     levels: Sequence[Raster],
+    places: Places,
     stain: Metadata,
     trained: Appearance | None,
     spread: Spread,
@@ -47,7 +50,7 @@ def survey(
     progress: bool,
 ) -> Survey:
     """A nucleus belongs to the block that holds its centre, and each block sees all that decides its centres."""
-    he = from_pyramid(levels, (looks.MPP, looks.MPP))
+    he = places.without_fill(from_pyramid(levels, (looks.MPP, looks.MPP)))
     unlikeness, to_stain = (
         np.full(he.extent.on_grid(looks.SQUARE).shape, np.nan, np.float32),
         looks.MPP / np.array(stain.mpp),
@@ -78,4 +81,4 @@ def survey(
         for start in range(0, len(blocks), 64):
             centres += spread(look_at, blocks[start : start + 64])
             bar.advance(64)
-    return Survey(np.vstack(centres), unlikeness)
+    return Survey(np.vstack(centres), unlikeness, has_trust_map=trained is not None)

@@ -119,7 +119,9 @@ def _plan(request: Request) -> bytes:
         ) from error
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger())
-    if not parser.parse(prepared(request.model.graph, request.tail, half=card.float16_safe).SerializeToString()):
+    graph = prepared(request.model.graph, request.tail, half=card.float16_safe)
+    # By the path it finds any weights that lie beside the model.
+    if not parser.parse(graph.SerializeToString(), str(request.model.path)):
         raise BackendError(f"TensorRT cannot read the model: {parser.get_error(0)}\nChoose another --backend.")
     least, most = card.geometry.least_side + card.geometry.context, (1, request.most_side, request.most_side, 3)
     profile = builder.create_optimization_profile()

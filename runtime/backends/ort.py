@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,13 @@ def _explained(fix: str) -> Iterator[None]:
         raise BackendError(f"ONNX Runtime failed: {error}\n{fix}") from error
 
 
-def _session(model: onnx.ModelProto, threads: int, provider: str, **provider_options: object) -> Any:
+def _session(
+    model: onnx.ModelProto, threads: int, folder: Path | None, provider: str, **provider_options: object
+) -> Any:
+    """`folder` holds the weights that are not in the graph."""
     options = onnxruntime.SessionOptions()
+    if folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     options.intra_op_num_threads = threads
     # Between operators, waiting threads must leave their cores to decoding and compression.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -56,8 +62,8 @@ def _session(model: onnx.ModelProto, threads: int, provider: str, **provider_opt
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=providers, enable_fallback=False)
 
 
-def cpu_session(model: onnx.ModelProto, threads: int) -> Any:
-    return _session(model, threads, "CPUExecutionProvider")
+def cpu_session(model: onnx.ModelProto, threads: int, folder: Path | None = None) -> Any:
+    return _session(model, threads, folder, "CPUExecutionProvider")
 
 
 def _run(session: Any, device: tuple[str, int], dtype: np.dtype[Any], at: Addresses) -> None:
@@ -78,9 +84,12 @@ class OrtCpu:
     def __init__(self, request: Request) -> None:
         graph, cores = prepared(request.model.graph, request.tail, half=False), usable_cores()
         count = max(len(request.devices), min(cores, _CPU_LANES if cores < _MANY_CORES else _CPU_LANES_ON_MANY_CORES))
+        # Each lane holds all the weights, so a model with gigabytes of them gets one.
+        count = 1 if (folder := request.model.weights_folder) else count
         with _explained("Copy or export the model again."):
             reshape_for_cpu(graph, request.model.card.geometry.stride)
-            self.lanes: Sequence[Lane] = [_CpuLane(cpu_session(graph, ceil_div(cores, count))) for _ in range(count)]
+            sessions = [cpu_session(graph, ceil_div(cores, count), folder) for _ in range(count)]
+        self.lanes: Sequence[Lane] = list(map(_CpuLane, sessions))
 
     def host_bytes(self, count: int) -> NDArray[np.uint8]:
         return np.empty(count, np.uint8)
@@ -115,6 +124,7 @@ class OrtCuda:
             session = _session(
                 graph,
                 1,
+                request.model.weights_folder,
                 _CUDA,
                 device_id=gpu,
                 user_compute_stream=stream,

@@ -12,12 +12,10 @@ from multivstain.errors import MvsError, printable
 from multivstain.files import bare_name, written_whole
 from multivstain.locks import claimed
 from multivstain.runtime.cohort.listing import Entry
+from multivstain.runtime.cohort.summary import SUMMARY, write_summary
 from multivstain.runtime.cohort.task import Result
 from multivstain.runtime.outputs import ENDING, distinct_names
 from multivstain.slides.slide import Slide
-from multivstain.tables import write_table
-
-SUMMARY = "mvs-summary.csv"
 
 _LEDGER = ".mvs-ledger.json"
 
@@ -34,7 +32,7 @@ class _Line(msgspec.Struct):
 
 
 class Ledger:
-    """People open and edit the summary, so it is only a copy of the hidden file."""
+    """People open and edit the summary, so a hidden file holds the facts."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -91,8 +89,7 @@ class Ledger:
             yield lines
             with written_whole(path, overwrite=True, resumable=True) as partial:
                 partial.write_bytes(msgspec.json.encode(lines))
-            with written_whole(self._folder / SUMMARY, overwrite=True, resumable=True) as partial:
-                write_table(partial, map(msgspec.structs.asdict, lines.values()))
+            write_summary(self._folder, map(msgspec.structs.asdict, lines.values()))
 
 
 def _is_stain_of(output: Path, path: Path) -> bool:

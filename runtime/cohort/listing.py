@@ -14,8 +14,9 @@ from multivstain.errors import MvsError
 from multivstain.files import PathLike, bare_name
 from multivstain.runtime.outputs import TIFF_SUFFIXES
 from multivstain.slides.images import SOFTWARE
-from multivstain.slides.readers.signatures import is_dicom
+from multivstain.slides.readers.signatures import FOREIGN, is_dicom, is_zarr
 from multivstain.slides.readers.vendors import companions_of
+from multivstain.slides.slide import Slide
 from multivstain.tables import TABLE_SUFFIXES, read_table
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
@@ -23,7 +24,7 @@ _SCANS = (
     *TIFF_SUFFIXES,
     *(".svs", ".ndpi", ".vms", ".vmu", ".scn", ".mrxs", ".bif", ".svslide", ".czi", ".qptiff", ".avs"),
     # These cannot be read. They are listed so that the summary says so, and no slide is silently left out.
-    *(".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc", ".nd2", ".lif", ".jp2"),
+    *FOREIGN,
 )
 _SIDECAR = re.compile(r"(^|[\W_])(label|macro|thumb|thumbnail|preview|overview)$", re.IGNORECASE)
 _COLUMNS = {
@@ -37,13 +38,26 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Entry:
-    """The output is named after `called`. With a `problem`, the slide has failed already."""
+    """The output is named after `called`. With a `problem`, the slide has failed already.
+
+    An `mpp` that `is_shared` by many slides is no statement about this one.
+    """
 
     slide: Path
     called: Path
     mpp: float | None = None
     roi: Path | None = None
     problem: str = ""
+    is_shared: bool = False
+
+    def pixel_size(self) -> float | None:
+        """What is to replace the size that the slide states, if anything is."""
+        if self.is_shared:
+            with Slide(self.slide) as slide:
+                if slide.states_sound_size:
+                    log.info("%s states %.3g µm per pixel, which is kept in spite of --mpp.", self.slide, slide.mpp[0])
+                    return None
+        return self.mpp
 
 
 def list_slides(given: Sequence[PathLike], *, mpp: float | None, roi: Path | None) -> dict[str, Entry]:
@@ -54,7 +68,9 @@ def list_slides(given: Sequence[PathLike], *, mpp: float | None, roi: Path | Non
         if not (found := list(_from_table(path) if _is_table(path) else _from_path(path))):
             raise MvsError(f"{path} holds no slide.\nGive slides, folders of them, or a table with the column slide.")
         for entry in found:
-            own = replace(entry, mpp=mpp if entry.mpp is None else entry.mpp, roi=entry.roi or roi)
+            own = replace(entry, roi=entry.roi or roi)
+            if own.mpp is None and mpp is not None:
+                own = replace(own, mpp=mpp, is_shared=True)
             key = series.main_file(own.slide), own.roi and own.roi.resolve()
             if (first := listed.setdefault(key, own)).mpp != own.mpp and first is not own:
                 listed[key] = replace(first, problem=f"{own.slide} is listed with two pixel sizes.\nKeep one.")
@@ -65,7 +81,15 @@ def list_slides(given: Sequence[PathLike], *, mpp: float | None, roi: Path | Non
             entries[f"{slide}|{own_roi}"] = replace(entry, called=called)
         else:
             entries[str(slide)] = entry
+    if len(entries) == 1 and not any(map(_is_many, map(Path, given))):
+        return {key: replace(entry, is_shared=False) for key, entry in entries.items()}
     return entries
+
+
+def _is_many(path: Path) -> bool:
+    """A table, or a folder that is not itself a slide, may list one slide today and more tomorrow."""
+    is_folder_of_files = os.path.isdir(path) and not is_zarr(path) and not any(map(is_dicom, path.iterdir()))  # noqa: PTH112
+    return is_folder_of_files or _is_table(path)
 
 
 def _is_table(path: Path) -> bool:
@@ -102,7 +126,7 @@ def _from_table(table: Path) -> Iterator[Entry]:
 
 
 def _from_path(path: Path) -> Iterator[Entry]:
-    if not path.is_dir():
+    if not os.path.isdir(path) or is_zarr(path):  # noqa: PTH112  # It never raises.
         yield Entry(path, path)
         return
     seen, unreadable = set(), list[OSError]()
@@ -114,6 +138,9 @@ def _from_path(path: Path) -> Iterator[Entry]:
         files = [folder / name for name in sorted(names) if not name.startswith(".")]
         parts = {file.stem for file in files if file.suffix.lower() == ".mrxs"}
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")) and name not in parts)
+        stores = [name for name in folders if is_zarr(folder / name)]
+        folders[:] = [name for name in folders if name not in stores]
+        yield from (Entry(folder / name, folder / name) for name in stores)
         yield from _in_folder(folder, files)
     for error in unreadable:
         folder = Path(error.filename)

@@ -1,6 +1,7 @@
 """A whole cohort, on this machine or on a cluster."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -11,8 +12,9 @@ from typing import Any
 
 from multivstain.errors import MvsError
 from multivstain.files import PathLike, partial_of
-from multivstain.runtime.cohort.ledger import SUMMARY, Ledger
+from multivstain.runtime.cohort.ledger import Ledger
 from multivstain.runtime.cohort.listing import list_slides
+from multivstain.runtime.cohort.summary import SUMMARY
 from multivstain.runtime.cohort.task import Result, Task
 from multivstain.runtime.model import Model, load_model
 from multivstain.runtime.options import Options
@@ -36,7 +38,8 @@ def stain_cohort(
 ) -> list[Result]:
     """Stain slides, folders of them, or tables of them into the folder `out`. The `options` are those of `stain`.
 
-    A slide that fails does not stop the rest: its result says why. One that is finished and unchanged is skipped.
+    A slide that fails does not stop the rest: its result says why. One that is finished and unchanged is skipped, and
+    an immunostain is passed over. Among several slides, `mpp` serves only those that state no sound size.
     """
     model, chosen = load_model(model), Options(**options)
     given = [Path(each) for each in (slides if isinstance(slides, list | tuple) else [slides])]  # type: ignore[arg-type]
@@ -73,7 +76,7 @@ def _run_all(
     results: dict[str, Result] = {}
     unrecorded: dict[str, Result] = {}
     # An interrupted slide goes last: it may be the one that brought the last run down.
-    waiting = sorted(tasks, key=lambda task: partial_of(task.output).exists())
+    waiting = sorted(tasks, key=lambda task: os.path.exists(partial_of(task.output)))  # noqa: PTH110
     recorded = time.monotonic()
     for wait in (False, True):
         for task, result in run([task for task in waiting if task.key not in results], wait=wait):

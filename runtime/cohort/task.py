@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from multivstain.errors import BusyError, SlideError, in_words, printable
+from multivstain.errors import BusyError, ImmunostainError, SlideError, in_words, printable
 from multivstain.locks import claimed
 from multivstain.runtime.cohort.listing import Entry
 from multivstain.runtime.model import Model
@@ -14,7 +14,7 @@ from multivstain.runtime.options import Options
 from multivstain.runtime.staining import Staining, Summary
 from multivstain.slides.slide import Slide
 
-State = Literal["stained", "skipped", "stale", "failed", "busy"]
+State = Literal["stained", "skipped", "stale", "passed over", "failed", "busy"]
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +57,8 @@ class Task:
         started, result = time.perf_counter(), self.failed(self.entry.problem)
         if self.entry.problem:
             return result
-        options = replace(self.options, mpp=self.entry.mpp, roi=self.entry.roi)
         try:
+            options = replace(self.options, mpp=self.entry.pixel_size(), roi=self.entry.roi)
             with Slide(self.entry.slide, mpp=options.mpp, colour=model.card.colour) as slide:
                 known = [name.casefold() for name in model.card.training.scanners]
                 seen = slide.scanner.casefold() in known if known and slide.scanner else None
@@ -67,6 +67,8 @@ class Task:
                     result = self._unless_done(Staining(slide, model, options), slide, result, progress=progress)
         except BusyError:
             return replace(result, state="busy")
+        except ImmunostainError as error:
+            result = replace(result, state="passed over", reason=printable(error))
         except Exception as error:  # Not even a fault of ours may cost the other slides.
             log.debug("%s failed.", self.entry.slide, exc_info=True)
             result = replace(result, reason=in_words(error, self.entry.slide))

@@ -1,6 +1,7 @@
 """Decoding a TIFF's JPEG tiles directly: OpenSlide's pixels, several times as fast."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import tifffile
 
 from multivstain.errors import SlideError
 from multivstain.geometry import Rect, ceil_div
-from multivstain.slides.raster import Raster, Rgb, Spread, in_turn, read
+from multivstain.slides.raster import Mpp, Raster, Rgb, Spread, in_turn, read
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 # An Adobe segment, less its last byte: 0 where the samples are RGB, 1 where they are YCbCr.
@@ -84,17 +85,27 @@ class JpegTiles:
         return rect.on_grid(self.tile.width, self.tile.height)
 
     def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
+        self.decode_into(rect, out, spread, shrink=1, fallback=self.fallback)
+
+    def halved(self, fallback: Raster) -> Raster:
+        """Decoded straight to half its size, which is less work. `fallback` is the same image, averaged down."""
+        return fallback if self.tile.width % 2 or self.tile.height % 2 else _Halved(self, fallback)
+
+    def decode_into(self, rect: Rect, out: Rgb, spread: Spread, *, shrink: int, fallback: Raster) -> None:
+        """`rect`, `out` and `fallback` are all of the image made `shrink` times smaller."""
+        small = self.tile.on_grid(shrink)
+
         def read_band(band: Rect) -> None:
-            scratch = np.empty((*self.tile.shape, 3), np.uint8)
+            scratch = np.empty((*small.shape, 3), np.uint8)
             for (column, row), jpeg in zip(band.points(), self._jpegs(band), strict=True):
-                tile = Rect.cell(column, row, self.tile.width, self.tile.height)
+                tile = Rect.cell(column, row, small.width, small.height)
                 part = tile & rect
-                if _decodes(jpeg, scratch):
+                if _decodes(jpeg, scratch) if shrink == 1 else _decodes_small(jpeg, self.tile, scratch):
                     out[part.within(rect)] = scratch[part.within(tile)]
                 else:
-                    self.fallback.read_into(part, out[part.within(rect)], in_turn)
+                    fallback.read_into(part, out[part.within(rect)], in_turn)
 
-        spread(read_band, self._bands(rect))
+        spread(read_band, self._bands(rect.scaled(shrink)))
 
     def sound_jpegs(self, rect: Rect, spread: Spread) -> list[bytes] | None:
         """The tiles that `rect` touches as JPEG files, row by row, or None if any is missing or damaged.
@@ -139,6 +150,23 @@ class JpegTiles:
         if self.restart_intervals:
             return self._header + data[:-2] + _END if b"\xff\xd0" <= data[-2:] <= _END else b""
         return self._header + _without_preamble(data) if data.startswith(_START) else b""
+
+
+@dataclass(frozen=True)
+class _Halved:
+    tiles: JpegTiles
+    fallback: Raster
+
+    @property
+    def extent(self) -> Rect:
+        return self.fallback.extent
+
+    @property
+    def mpp(self) -> Mpp:
+        return self.fallback.mpp
+
+    def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
+        self.tiles.decode_into(rect, out, spread, shrink=2, fallback=self.fallback)
 
 
 def _decodes(jpeg: bytes, out: Rgb, **scaling: int) -> bool:

@@ -11,7 +11,8 @@ from multivstain.errors import SlideError
 from multivstain.geometry import Rect
 from multivstain.slides.raster import ArrayRaster, Mpp, Raster, Rgb
 from multivstain.slides.readers.samples import Samples
-from multivstain.slides.readers.scan import Scan, check_decodable, decoding, not_colour
+from multivstain.slides.readers.scan import Scan, check_decodable, decoding, not_colour, not_supported
+from multivstain.slides.readers.signatures import FOREIGN
 
 # `Image.open` has a lower limit of size than ours, which can only be raised for the whole process.
 _BY_SIGNATURE: dict[bytes, type[ImageFile.ImageFile]] = {
@@ -26,9 +27,11 @@ _BAND = 512
 def open_picture(path: Path, start: bytes, stack: ExitStack) -> Scan:
     """`start` is the file's first bytes."""
     kind = next((kind for signature, kind in _BY_SIGNATURE.items() if start.startswith(signature)), None)
+    if kind is None and (maker := FOREIGN.get(path.suffix.lower())):
+        raise not_supported(path, maker)
     if kind is None:
         raise SlideError(
-            f"{path} is not a slide in a known format, or is damaged.\n"
+            f"{path} is not a slide in a known format.\n"
             "Give the scanner's own file with all that belongs to it, or convert it to an RGB OME-TIFF."
         )
     image = stack.enter_context(kind(path))

@@ -1,5 +1,7 @@
 """From the samples that a file stores, of any depth and perhaps with alpha, to 8-bit RGB on white."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +11,11 @@ from numpy.typing import NDArray
 
 from multivstain.errors import SlideError
 from multivstain.slides.raster import Rgb
+from multivstain.slides.readers.scan import not_colour
 
 # Cameras store 10, 12 or 14 bits in 16, and seldom say so. Brightfield always comes near its white.
 _WHITES = {"f": (1, 255), "u": (255, 1023, 4095, 16383, 65535), "i": (255,)}
+_NUMBERED = re.compile(r"((c|ch|channel)?[\W\d_]*)")
 
 
 @dataclass(frozen=True)
@@ -44,3 +48,14 @@ class Samples:
             share = np.minimum(alpha / np.float32(self.opaque), 1)
             light = (light if self.premultiplied else light * share) + 255 * (1 - share)
         return np.asarray(np.rint(light).clip(0, 255), np.uint8)
+
+
+def rgb_order(names: Sequence[str], path: Path) -> list[int]:
+    """Which of three channels hold red, green and blue. Names that say nothing leave them in that order."""
+    names = [name.strip().casefold() for name in names]
+    for colours in (["red", "green", "blue"], ["r", "g", "b"]):
+        if sorted(names) == sorted(colours):
+            return [names.index(colour) for colour in colours]
+    if len(set(names)) <= 1 or all(map(_NUMBERED.fullmatch, names)):
+        return [0, 1, 2]
+    raise not_colour(path)

@@ -25,6 +25,9 @@ class Scan:
     profile: Callable[[], bytes | None]
     scanner: str = ""
     quickhash: str | None = None
+    # All of the file's pixels, where `bounds` are only some.
+    whole: Rect | None = None
+    objective: float | None = None
 
     def __post_init__(self) -> None:
         check_sides(self.files[0], self.bounds)
@@ -65,6 +68,14 @@ def damaged(path: Path, cause: object) -> SlideError:
     return SlideError(
         f"{path} is damaged or cut short, or is stored in a way that cannot be read: {str(cause).rstrip('.')}.\n"
         "Copy or export it again from the scanner."
+    )
+
+
+def not_supported(path: Path, kind: str, cause: object = "") -> SlideError:
+    because = f" ({str(cause).rstrip('.')})" if cause else ""
+    return SlideError(
+        f"{path} is a {kind} file of a kind that cannot be read here{because}.\n"
+        "Convert it: export an OME-TIFF from QuPath or the scanner's viewer, or make an OME-Zarr with bioformats2raw."
     )
 
 

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
+from numpy.typing import NDArray
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, RESUNIT
 
 from multivstain.errors import SlideError
@@ -16,7 +17,7 @@ from multivstain.geometry import Rect
 from multivstain.slides.pixel_size import UM_PER_UNIT, physical_size
 from multivstain.slides.raster import Mpp, Raster, in_turn, read
 from multivstain.slides.readers.jpeg_tiles import JpegTiles, is_plain_jpeg
-from multivstain.slides.readers.samples import Samples
+from multivstain.slides.readers.samples import Samples, rgb_order
 from multivstain.slides.readers.scan import (
     Scan,
     check_decodable,
@@ -39,7 +40,6 @@ _OPENSLIDE_CODECS = (
 )
 _APERIO_CODECS = (COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.APERIO_JP2000_YCBC)
 _COLOUR = (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
-_NUMBERED = re.compile(r"((c|ch|channel)?[\W\d_]*)", re.IGNORECASE)
 _UM_PER_RESUNIT: dict[int, float] = {RESUNIT.INCH: 25400, RESUNIT.CENTIMETER: 1e4}
 
 
@@ -53,7 +53,9 @@ def suits_openslide(tiff: tifffile.TiffFile) -> bool:
     page = tiff.pages.first
     codecs = _OPENSLIDE_CODECS + (_APERIO_CODECS if page.is_svs else ())
     plain = page.is_tiled and page.dtype == np.uint8 and page.samplesperpixel == 3 and page.photometric in _COLOUR
-    return plain and not page.is_ome and page.compression in codecs
+    # Where tiles at the edge are missing, OpenSlide crops a plain TIFF, and QuPath does not.
+    is_whole = page.is_svs or all(page.databytecounts)
+    return plain and is_whole and not page.is_ome and page.compression in codecs
 
 
 def open_tiff(path: Path, tiff: tifffile.TiffFile, stack: ExitStack) -> Scan:
@@ -83,7 +85,14 @@ def open_tiff(path: Path, tiff: tifffile.TiffFile, stack: ExitStack) -> Scan:
         profile=lambda: first.iccprofile,
         scanner=scanner_name(first.is_svs and "aperio", first.tags.valueof("Make"), first.tags.valueof("Model")),
         quickhash=quickhash_of(path) if first.is_tiled else None,
+        objective=_objective(tiff),
     )
+
+
+def _objective(tiff: tifffile.TiffFile) -> float | None:
+    """As Aperio or OME-XML states it."""
+    found = re.search(r'(?:AppMag = |NominalMagnification=")(\d+\.?\d*)', tiff.pages.first.description)
+    return float(found[1]) if found else None
 
 
 def _extent_of(page: tifffile.TiffPage) -> Rect:
@@ -117,14 +126,17 @@ def _page_order(series: tifffile.TiffPageSeries, pixels: ElementTree.Element | N
         if len(series) > 1:
             raise SlideError(f"{path} holds {len(series)} planes, such as focal planes.\nExport the sharpest alone.")
         return [0]
-    if pixels is not None and page.samplesperpixel == 1 and series.sizes.get("channel") == len(series) == 3:
-        names = [channel.get("Name", "").strip().casefold() for channel in pixels.iterfind("{*}Channel")]
-        for colours in (["red", "green", "blue"], ["r", "g", "b"]):
-            if sorted(names) == sorted(colours):
-                return [names.index(colour) for colour in colours]
-        if len(set(names)) <= 1 or all(map(_NUMBERED.fullmatch, names)):
-            return [0, 1, 2]
+    if page.samplesperpixel == 1 and series.sizes.get("channel") == len(series) == 3:
+        if pixels is not None:
+            return rgb_order([channel.get("Name", "") for channel in pixels.iterfind("{*}Channel")], path)
+        if (imagej := page.parent.imagej_metadata) is not None:
+            return rgb_order(list(map(_colour_of, imagej.get("LUTs", ()))), path)
     raise not_colour(path)
+
+
+def _colour_of(lut: NDArray[np.uint8]) -> str:
+    """ImageJ shows each channel of a composite through a table of colours."""
+    return "".join(letter for letter, brightest in zip("rgb", lut[:, -1], strict=True) if brightest)
 
 
 def _pages_of(level: tifffile.TiffPageSeries, order: Sequence[int], path: Path) -> list[Page]:

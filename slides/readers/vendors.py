@@ -13,14 +13,17 @@ import numpy as np
 from openslide import OpenSlideError, lowlevel
 from openslide_bin import libopenslide1
 
+from multivstain.errors import SlideError
 from multivstain.geometry import Rect
 from multivstain.slides.raster import Mpp, Raster, Rgb, Spread
 from multivstain.slides.readers.jpeg_tiles import with_direct_decoding
-from multivstain.slides.readers.scan import Scan, damaged, scanner_name
+from multivstain.slides.readers.scan import Scan, damaged, not_supported, scanner_name
 
 _READ_SIDE = 1024
 # In these formats a level is one TIFF page whose tiles abut. Others shift or overlap their tiles.
 _PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff", "hamamatsu")
+# OpenSlide refuses many sound files of these makers.
+_PARTLY_KNOWN = {"ventana": "Ventana", "leica": "Leica", "zeiss": "Zeiss", "philips": "Philips"}
 _MODEL_PROPERTIES = (
     "tiff.Make",
     "tiff.Model",
@@ -37,8 +40,13 @@ _read_region.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 2 + [ctypes.c
 
 
 def open_vendor(path: Path, stack: ExitStack) -> Scan:
-    """Raises OpenSlideError if OpenSlide refuses the file."""
-    handle = lowlevel.open(path)
+    """Raises OpenSlideError, or says how to convert it, if OpenSlide refuses the file."""
+    try:
+        handle = lowlevel.open(path)
+    except OpenSlideError as error:
+        if maker := _PARTLY_KNOWN.get(lowlevel.detect_vendor(path) or ""):
+            raise not_supported(path, maker, error) from error
+        raise
     stack.callback(lowlevel.close, handle)
 
     def known(name: str) -> str | None:
@@ -70,6 +78,8 @@ def open_vendor(path: Path, stack: ExitStack) -> Scan:
         profile=lambda: lowlevel.read_icc_profile(handle),
         scanner=scanner_name(vendor != "generic-tiff" and vendor, *models),
         quickhash=known("quickhash-1"),
+        whole=whole,
+        objective=float(known("objective-power") or 0) or None,
     )
 
 
@@ -88,7 +98,7 @@ def quickhash_of(path: Path) -> str | None:
     try:
         with ExitStack() as stack:
             return open_vendor(path, stack).quickhash
-    except OpenSlideError:
+    except (OpenSlideError, SlideError):
         return None
 
 

@@ -17,7 +17,7 @@ from readimc import MCDFile, TXTFile
 
 from multivstain.errors import MvsError, SlideError
 from multivstain.slides.images import read_array, read_multiplex
-from multivstain.train.prepare.panel import Channel, Panel, read_panel
+from multivstain.train.prepare.panel import Channel, Panel, mass_of, read_panel
 
 SUFFIXES = (".mcd", ".txt", ".tif", ".tiff", ".npy")
 # steinbock's recommended threshold, in counts.
@@ -157,7 +157,9 @@ def _read_image(path: Path, panel: Panel | None, order: Sequence[str] | None) ->
         image = read_multiplex(path)
         if image.markers:
             raise SlideError(f"{path} is already prepared.\nGive the raw file that it came from.")
-        return Pixels(image.channels, [Channel(name, name) for name in image.names], image.mpp and image.mpp[0])
+        # imctools and napari-imc give the metal as the channel's fluorophore.
+        tags = [fluor if mass_of(fluor) else name for fluor, name in zip(image.fluors, image.names, strict=True)]
+        return Pixels(image.channels, list(map(Channel, tags, image.names)), image.mpp and image.mpp[0])
     channels, values = _declared_channels(path, panel, order), np.atleast_3d(read_array(path).T).T
     count, is_npy = len(channels), path.suffix.lower() == ".npy"
     # HistoPlexer stores channels last, and steinbock first.
@@ -179,13 +181,35 @@ def _names_its_channels(path: Path) -> bool:
 
 
 def _declared_channels(path: Path, panel: Panel | None, order: Sequence[str] | None) -> Sequence[Channel]:
-    """steinbock writes the kept rows of its own panel.csv, in their order. No other panel says anything of order."""
+    """steinbock writes the kept rows of its panel.csv in their order. ImcSegmentationPipeline sorts them by mass."""
     if order:
         return [Channel(name, name) for name in order]
+    if listed := _listed_beside(path):
+        return listed
     beside = [folder / "panel.csv" for folder in path.resolve().parents[:2] if (folder / "panel.csv").is_file()]
-    if (own := read_panel(beside[0]) if beside else panel) and own.kept:
-        return own.kept
+    own = read_panel(beside[0]) if beside else panel
+    if own and own.is_steinbocks and (own.kept or beside):
+        return own.kept or own.channels
+    masses = [mass_of(channel.tag) for channel in own.kept or ()] if own else []
+    if own and own.kept and all(masses):
+        by_mass = sorted(own.kept, key=lambda channel: mass_of(channel.tag) or 0)
+        if by_mass == list(own.kept):
+            return by_mass
+        raise SlideError(
+            f"{path} does not name its channels, which may follow the panel's lines or the metals' masses.\n"
+            f"If ImcSegmentationPipeline wrote it, put its {path.stem}.csv beside it, or pass "
+            f"--channels {','.join(channel.tag for channel in by_mass)}"
+        )
     raise SlideError(
         f"{path} does not name its channels, and markers are never matched by position.\n"
         "Name them all, in order, with --channels, or put steinbock's panel.csv beside the folder of images."
     )
+
+
+def _listed_beside(path: Path) -> list[Channel]:
+    """ImcSegmentationPipeline writes each stack's metal tags, one a line, to a table of the same name."""
+    try:
+        tags = path.with_suffix(".csv").read_text("utf-8-sig").split()
+    except (OSError, UnicodeDecodeError):
+        return []
+    return [Channel(tag, tag) for tag in tags] if all(map(mass_of, tags)) else []

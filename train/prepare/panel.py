@@ -14,6 +14,8 @@ _ALIASES = {
     "name": ("clean_target", "target", "marker"),
     "keep": ("full",),
 }
+# What a mass cytometer can detect.
+_MASSES = range(75, 210)
 _YES, _NO = ("1", "1.0", "1,0", "true", "yes", "x"), ("0", "0.0", "0,0", "false", "no", "")
 # As in Pr141, 141Pr, Pr141Di, Pr(141) and CD3(Pr141Di).
 _TAG = re.compile(r"(?:.*\()?(?:([a-z]{1,2})\(?(\d{2,3})\)?|(\d{2,3})([a-z]{1,2}?))(?:di)?\)?")
@@ -29,10 +31,11 @@ class Channel:
 
 @dataclass(frozen=True)
 class Panel:
-    """`kept` is None where the table has no column keep, and so is not steinbock's."""
+    """`kept` is None where the table has no column keep. One that `is_steinbocks` has that program's own titles."""
 
     channels: tuple[Channel, ...]
     kept: tuple[Channel, ...] | None = None
+    is_steinbocks: bool = False
 
     def choose(self, names: Sequence[str] | None) -> list[Channel]:
         """The channels with these names or tags, or for None all that are kept."""
@@ -77,12 +80,19 @@ def read_panel(path: Path) -> Panel:
             raise row.error(f"the name {channel.name!r} holds a control character.\nType it again.")
         if (first := lines.setdefault(_plain(channel.tag), row.line)) != row.line:
             raise row.error(f"channel {channel.tag} is also on line {first}.\nGive each metal tag one line.")
-    if not any("keep" in row.cells for row in rows):
-        return Panel(tuple(channels))
+    is_steinbocks = all(rows[0].title(column).casefold() == column for column in _ALIASES)
+    if "keep" not in rows[0].cells:
+        return Panel(tuple(channels), None, is_steinbocks)
     kept = tuple(channel for row, channel in zip(rows, channels, strict=True) if _is_kept(row))
     if not kept:
         raise MvsError(f"{path} keeps no channel.\nWrite 1 in the column keep for each marker.")
-    return Panel(tuple(channels), kept)
+    return Panel(tuple(channels), kept, is_steinbocks)
+
+
+def mass_of(tag: str) -> int | None:
+    """None for what is no metal tag, such as the dye AF488."""
+    found = _TAG.fullmatch(tag.casefold().strip())
+    return mass if found and (mass := int(found[2] or found[3])) in _MASSES else None
 
 
 def positions(wanted: Sequence[Channel], held: Sequence[Channel], source: str) -> list[int]:

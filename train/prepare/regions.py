@@ -10,7 +10,8 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from multivstain.analysis.cell_files import read_centres, read_labels
+from multivstain.analysis.cell_files import Origin, read_centres
+from multivstain.analysis.label_images import read_labels
 from multivstain.card import Colour
 from multivstain.geometry import Rect
 from multivstain.slides.absorbance import haematoxylin
@@ -100,7 +101,10 @@ def align(
         if row.text("nuclei"):
             files["nuclei"] = f"cells/{name}-nuclei.csv"
             centres = np.column_stack(
-                [um := read_centres(row.file("nuclei"), slide.bounds, slide.mpp), np.ones(len(um))]
+                [
+                    um := read_centres(row.file("nuclei"), slide.bounds, slide.mpp, origin=Origin.of(slide)),
+                    np.ones(len(um)),
+                ]
             )
             moved = (centres @ np.linalg.inv(match.placement).T)[:, :2] - (part.left * mpp, part.top * mpp)
             inside = moved[((moved >= 0) & (moved < (part.width * mpp, part.height * mpp))).all(axis=1)]

@@ -29,11 +29,11 @@ class Source:
 
     @property
     def patient(self) -> str:
-        return self.row.text("patient").casefold()
+        return self.row.identity("patient")
 
     @property
     def sample(self) -> tuple[str, str]:
-        return self.patient, self.row.text("sample").casefold()
+        return self.patient, self.row.identity("sample")
 
 
 def raw_rows(table: Path) -> list[Row]:

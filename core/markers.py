@@ -1,0 +1,24 @@
+"""What a marker's name tells: which names are the same, and which markers no cell has together."""
+
+import re
+from collections.abc import Sequence
+from itertools import combinations
+
+# No cell is of two of these lineages. Cytokeratin is not among them: a lymphocyte's disc also covers its neighbours.
+_LINEAGES = {"cd3": "T", "cd3e": "T", "cd8a": "T", "cd20": "B", "cd19": "B", "cd79a": "B"}
+
+
+def plain_marker(marker: str) -> str:
+    """Melan-A is MelanA, and CD8 is CD8a."""
+    plain = re.sub(r"[\s_-]", "", marker.casefold())
+    return "cd8a" if plain in ("cd8", "cd8\N{GREEK SMALL LETTER ALPHA}") else plain
+
+
+def lineage_of(marker: str) -> str | None:
+    return _LINEAGES.get(plain_marker(marker))
+
+
+def rivals_among(markers: Sequence[str]) -> list[tuple[int, int]]:
+    """The positions of each two markers that belong to different lineages."""
+    known = [(index, lineage) for index, name in enumerate(markers) if (lineage := lineage_of(name))]
+    return [(first, second) for (first, one), (second, other) in combinations(known, 2) if one != other]
