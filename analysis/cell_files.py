@@ -103,7 +103,7 @@ def _meaning(class_name: str) -> int:
 
 def _each_cell_once(objects: Iterable[Found], scale: Mpp = (1, 1)) -> Points:
     """InstanSeg gives a cell's nucleus and its body as two objects, and overlapping tiles give one cell twice."""
-    found = np.fromiter(objects, np.dtype((np.float64, 3))).reshape(-1, 3)
+    found = np.asarray(np.fromiter(objects, np.dtype((np.float64, 3))), np.float64).reshape(-1, 3)
     centres, meanings = found[:, :2] * scale, found[:, 2]
     kept, nuclei, bodies = meanings != _NO_CELL, meanings == _NUCLEUS, meanings == _BODY
     if nuclei.any() and bodies.any() and np.isfinite(centres).all():

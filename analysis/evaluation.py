@@ -183,7 +183,7 @@ def _lab_shift(
 def _write_tables(
     folder: Path, figures: Mapping[str, Figures], on_pairs: PairScores, on_slides: Mapping[str, Sequence[SlideScore]]
 ) -> None:
-    tables = {
+    tables: dict[str, Sequence[Mapping[str, object]]] = {
         _METRICS: [line for name, each in figures.items() for line in _lines(name, each)],
         _REGIONS: on_pairs.region_lines,
         _GROUPS: [
@@ -220,10 +220,10 @@ def _store(name: str, stainer: ModelStainer, fold: Fold | None, figures: Mapping
     if fold and fold.fits_thresholds:
         fitted = fold.thresholds[name]
         for metric, thresholds in ((THRESHOLD, fitted.virtual), (REAL_THRESHOLD, fitted.real)):
-            for marker, threshold in zip(fold.markers, thresholds, strict=True):
+            for real, threshold in zip(fold.markers, thresholds, strict=True):
                 if not np.isnan(threshold):
-                    own = card.markers[stainer.row_of(marker)]
-                    new.setdefault(metric, {})[own.name] = float(rescaled(np.array(threshold), marker, own))
+                    own = card.markers[stainer.row_of(real)]
+                    new.setdefault(metric, {})[own.name] = float(rescaled(np.array(threshold), real, own))
     validation, dropped = merged(card.validation, new)
     store_validation(stainer.model.file, validation, card.appearance or (fold.appearance_for(card) if fold else None))
     if not dropped:

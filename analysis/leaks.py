@@ -196,7 +196,9 @@ def _pictures(he: Slide, stained: Stained, markers: Sequence[str]) -> tuple[Rgb,
     mpp = stained.metadata.mpp[0] * 2**level, stained.metadata.mpp[1] * 2**level
     small, gain = from_pyramid(he.levels, mpp), 255 / stained.display_range[1]
     planes = {
-        name: np.asarray(cv2.convertScaleAbs(stained.read(rect, stained.markers.index(name), level), alpha=gain))
+        name: np.asarray(
+            cv2.convertScaleAbs(stained.read(rect, stained.markers.index(name), level), alpha=gain), np.uint8
+        )
         for name in markers
     }
     return read(small, rect & small.extent), planes, rect.width * mpp[0]

@@ -72,8 +72,8 @@ def peer_job(summaries: Sequence[dict[str, Any]], model_path: str) -> dict[str, 
     settings = model.card.training.settings
     if not {"width", "head"} <= settings.keys() or settings.get("backbone"):
         raise click.ClickException("The peers can only run a plain network from mvs-train. Pass --no-peers.")
-    shape = {name: settings[name] for name in ("network", "width", "head", "singleplex") if name in settings}
-    shape["input_mpp"] = model.card.geometry.input_mpp
+    shape = {name: value for name, value in settings.items() if name in ("network", "width", "head", "singleplex")}
+    shape |= {"input_mpp": model.card.geometry.input_mpp}
     return {
         "slides": slides,
         "threads": usable_cores(),

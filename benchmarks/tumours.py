@@ -13,7 +13,7 @@ from multivstain.slides.appearance import features_of_region, fit_appearance
 from multivstain.slides.colours import marker_colours
 from multivstain.slides.mask import Mask
 from multivstain.slides.metadata import FULL_SCALE, Metadata, Provenance
-from multivstain.slides.raster import Rgb, in_turn
+from multivstain.slides.raster import Rgb, in_turn, read
 from multivstain.slides.slide import Slide
 from multivstain.slides.synthetic import write_slide
 from multivstain.slides.writer import PyramidWriter
@@ -27,6 +27,7 @@ SHOWN = {
     "other": ("CD31",),
 }
 HE_MPP, SPACING_UM, MARGIN_UM = 0.5, 16, 500
+_TRAINED_PX = 2048
 VALIDATED = {"threshold": 0.3, "density_r": 0.8, "colour_density_r": 0.4, "density_bias": 0.1}
 
 
@@ -74,13 +75,16 @@ class Tumour:
         dtype: str = "uint8",
         mask: Mask | None = None,
         trained: Rgb | None = None,
+        has_trust_map: bool = True,
     ) -> Path:
-        """A cell's markers are 0.8 all over its disc, and the rest is 0. `trained` is the model's training H&E."""
+        """A cell's markers are 0.8 over its disc, and the rest is 0. The model has seen `trained`, or else this H&E."""
         markers = markers or tuple(
             Marker(n, c, 10, "counts") for n, c in zip(PANEL, marker_colours(PANEL), strict=True)
         )
         mask = mask or Mask.full(Rect.sized(self.side_um, self.side_um))
         with Slide(he) as slide:
+            own = read(slide.levels[0], Rect.sized(_TRAINED_PX, _TRAINED_PX) & slide.bounds)
+            features = features_of_region(own, HE_MPP) if trained is None else features_of_region(trained, 0.25)
             provenance = Provenance(
                 model_note="Generated.",
                 model_hash="0",
@@ -94,7 +98,7 @@ class Tumour:
                 stained_mm2=mask.pixel_count / 1e6,
                 markers=markers,
                 validation={key: {marker.name: value for marker in markers} for key, value in figures.items()},
-                appearance=None if trained is None else fit_appearance([features_of_region(trained, 0.25)]),
+                appearance=fit_appearance([features]) if has_trust_map else None,
             )
         kinds = np.zeros(mask.extent.shape, np.uint8)
         for code, name in enumerate(SHOWN, 1):

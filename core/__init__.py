@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from multivstain.runtime.staining import stain
     from multivstain.slides.stained import open_stained as open
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["MvsError", "__version__", "analyze", "analyze_cohort", "load_model", "open", "stain", "stain_cohort"]
 
 _LAZY = {

@@ -60,7 +60,8 @@ def _clear(folder: Path, patterns: Sequence[str], written: dict[str, str], earli
         else:
             kept.append(name)
     if kept:
-        log.warning("%d files in %s, such as %s, are not of this run, and are left alone.", len(kept), folder, kept[0])
+        more = f" and {len(kept) - 1} more" if kept[1:] else ""
+        log.warning("Left alone, although not of this run: %s%s.", folder / kept[0], more)
 
 
 def _matching(root: Path, patterns: Sequence[str]) -> list[str]:

@@ -59,5 +59,5 @@ def _without_traces(model: onnx.ModelProto) -> onnx.ModelProto:
     """The exporter notes where each node came from, with the paths of this machine."""
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
-        del part.metadata_props[:]
+        part.ClearField("metadata_props")
     return model

@@ -269,9 +269,9 @@ def tensorrt(cuda, real):
     graphs, parsed = {}, []
 
     class OnnxParser(real.OnnxParser):
-        def parse(self, model):
+        def parse(self, model, path):
             parsed.append(model)
-            return super().parse(model)
+            return super().parse(model, path)
 
     class Builder(real.Builder):
         def build_serialized_network(self, network, config):
@@ -302,8 +302,8 @@ def tensorrt(cuda, real):
     return SimpleNamespace(**vars(real) | changed)
 
 
-def ort_session(cuda, real, model, threads, provider, **options):
-    session = real(model, 2, "CPUExecutionProvider")
+def ort_session(cuda, real, model, threads, folder, provider, **options):
+    session = real(model, 2, folder, "CPUExecutionProvider")
     if provider == "CPUExecutionProvider":
         return session
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from multivstain.train import augment
 from multivstain.train.augment import Batches, restained
 from multivstain.train.examples import Example
+from multivstain.train.settings import Settings
 
 
 def batches_of(protein, stem, crop, seed=0):
@@ -17,7 +18,8 @@ def batches_of(protein, stem, crop, seed=0):
     he = cv2.resize(protein, None, fx=4, fy=4, interpolation=cv2.INTER_CUBIC)
     np.save(stem.with_suffix(".he.npy"), np.dstack([(255 * he).round().astype(np.uint8)] * 3))
     np.save(stem.with_suffix(".protein.npy"), protein[..., None].astype(np.float16))
-    return Batches([Example(stem)], crop=crop, restain=0, seed=seed, device=torch.device("cpu"))
+    settings = Settings(augmentation="one-lab", restain=0, compress=0, seed=seed)
+    return Batches([Example(stem)], settings, side=crop // 4, device=torch.device("cpu"))
 
 
 def batch_of(batches, size):
@@ -73,6 +75,6 @@ def test_restaining_is_linear_in_absorbance_and_differs_between_images():
 @pytest.mark.parametrize("seed", range(4))
 def test_compression_loses_detail_and_keeps_colour_and_place(section, seed):
     he = section.rgb[:256, :384]
-    lossy = augment.compressed(he, np.random.default_rng(seed))
+    lossy = augment.compressed(he, np.random.default_rng(seed), zoom=0.5)
     assert np.abs(lossy.mean(axis=(0, 1)) - he.mean(axis=(0, 1))).max() < 3
     assert 1 < np.abs(lossy - he.astype(int)).mean() < np.abs(lossy - np.roll(he, 4, axis=1).astype(int)).mean()

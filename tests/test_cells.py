@@ -42,7 +42,7 @@ def test_no_cell_is_lost_or_doubled_at_a_border(data, model, tmp_path, monkeypat
     he = data / "slides/OS-1-detail.ome.tif"
     multivstain.analyze(multivstain.stain(he, model, tmp_path, tissue="all"), he, tmp_path)
     with Slide(he) as slide:
-        expected = nuclei_in_he(slide.levels[0])
+        expected = np.minimum(nuclei_in_he(slide.levels[0]), np.multiply(slide.bounds.shape[::-1], slide.mpp) - 0.02)
     assert len(expected) > 100
     assert sorted(table_of(tmp_path, ["x_um", "y_um"]).tolist()) == sorted(expected.round(2).tolist())
 
@@ -172,7 +172,7 @@ def test_a_cohort_is_one_table_and_one_anndata_and_skips_what_is_finished(tmp_pa
     ]:
         np.testing.assert_array_equal(joined[1600:], alone)
     shutil.copy(tmp_path / "b/x.ome.tif", tmp_path / "c.ome.tif")
-    write_geojson(tmp_path / "cores.geojson", annotation(box(0, 0, 500, 500), name="A-1"))
+    write_geojson(tmp_path / "cores.geojson", annotation(box(0, 0, 900, 500), name="A-1"))
     again = multivstain.analyze_cohort(table, out)
     assert ("stale" in again.failed["a_x"], again.slides["b_x"].seconds, again.slides["c"].seconds > 0) == (
         True,

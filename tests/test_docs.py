@@ -26,8 +26,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = {each.name: each for each in importlib.metadata.entry_points(group="console_scripts") if "mvs-" in each.name}
 QUICKLY = {"mvs-train": "--method regression --steps 2 --width 4 --batch 2 --crop 256", "mvs-eval": "--no-fid"}
-# These need a GPU, a cluster or VGG-19. Their options are checked, and other tests run them on stand-ins.
-ONLY_PARSED = ("--tensorrt", "--scheduler", "--fetch", "sbatch", "torchrun")
+# These need a GPU, a cluster or large weights. Their options are checked, and other tests run them on stand-ins.
+ONLY_PARSED = ("--tensorrt", "--scheduler", "--fetch", "sbatch", "torchrun", "--backbone", "--teacher")
 
 
 def blocks_in(page, language):
@@ -99,8 +99,11 @@ def files(tmp_path_factory, model, checkpoint_path, data):
             shutil.copyfile(source, folder / name)
     write_foreign_model(folder / "theirs.onnx")
     write_geojson(folder / "tumour.geojson", annotation(box(0, 0, 500, 500), kind="Tumor"))
-    for name, page in {"gates.toml": "analysis", "card.toml": "models", "settings.toml": "training"}.items():
-        (folder / name).write_text(blocks_in(ROOT / f"docs/{page}.md", "toml")[0])
+    classes = enumerate(["Epithelium", "Lymphoid", "Stroma"])
+    regions = (annotation(box(300 * index, 0, 300 * (index + 1), 700), kind=kind) for index, kind in classes)
+    write_geojson(folder / "regions.geojson", *regions)
+    for name, page in {"gates": "analysis", "card": "models", "settings": "training", "expect": "evaluation"}.items():
+        (folder / f"{name}.toml").write_text(blocks_in(ROOT / f"docs/{page}.md", "toml")[0])
     (folder / "slides.csv").write_text("slide\nslides/a.svs\n")
     (folder / "cohort.csv").write_text("stain,he\nslide.ome.tif,slide.svs\n")
     return folder

@@ -10,12 +10,15 @@ from scipy import ndimage, stats
 from skimage.filters import threshold_otsu
 from skimage.metrics import peak_signal_noise_ratio
 from sklearn.metrics import roc_auc_score
-from support import run_command, write_protein
+from support import annotation, box, run_command, write_geojson, write_protein
 
 import multivstain
 from multivstain.analysis.evaluation import evaluate
+from multivstain.analysis.lab_shift import LABS, movement_of
+from multivstain.analysis.stainers import ModelStainer
 from multivstain.errors import MvsError
 from multivstain.slides.images import write_png
+from multivstain.slides.raster import ArrayRaster
 from multivstain.slides.slide import read_rgb
 from multivstain.tables import read_table, write_table
 
@@ -62,10 +65,11 @@ def test_each_markers_scores_are_those_of_scipy_and_scikit_learn(result):
         assert scores["pearson"] == pytest.approx(stats.pearsonr(true.ravel(), predicted.ravel()).statistic)
         assert scores["psnr"] == pytest.approx(peak_signal_noise_ratio(true, predicted.astype(float), data_range=1))
         assert scores["rmse"] == pytest.approx(np.sqrt(np.mean((true - predicted) ** 2)))
-        threshold = threshold_otsu(TRUE[2:4, :, index])
-        positive, share = true > threshold, (TRUE[2:4, :, index] > threshold).mean()
+        # Two validation patients are too few, so the two of training help to fit the thresholds.
+        threshold = threshold_otsu(TRUE[:4, :, index])
+        positive, share = true > threshold, (TRUE[:4, :, index] > threshold).mean()
         assert scores["cell_auc"] == pytest.approx(roc_auc_score(positive.ravel(), predicted.ravel()), abs=1e-3)
-        virtual = (predicted > np.quantile(PREDICTED[2:4, :, index], 1 - share)).sum(axis=1)
+        virtual = (predicted > np.quantile(PREDICTED[:4, :, index], 1 - share)).sum(axis=1)
         assert scores["density_r"] == pytest.approx(stats.pearsonr(virtual, positive.sum(axis=1)).statistic)
         assert scores["density_bias"] == pytest.approx(virtual.sum() / positive.sum() - 1)
 
@@ -146,7 +150,7 @@ def test_a_model_runs_as_in_mvs_run_and_its_card_keeps_the_figures(pairs, model,
     assert stored.hash == model.hash
     assert stored.card.validation["threshold"].keys() == {"DNA", "CD8a"}
     shown = run_command("mvs-run", slide, "--model", path, "-o", tmp_path / "s.ome.tif").stderr
-    assert f"CD8a: Pearson r {expected:.2f}, r of colour alone" in shown
+    assert f"CD8a: Pearson r {expected:.2f}, median r within a region" in shown
     assert '"x">: never validated' in shown
     with multivstain.open(tmp_path / "s.ome.tif") as stain:
         assert stain.provenance["validation"] == stored.card.validation
@@ -178,3 +182,47 @@ def test_a_bad_prediction_is_named_and_nothing_is_written(pairs, tmp_path, damag
     with pytest.raises(MvsError, match=message):
         evaluate(pairs, [tmp_path / "tool"], tmp_path / "out", fid=False)
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_table_of_test_pairs_alone_is_scored_with_the_cards_thresholds(pairs, model, tmp_path):
+    path = shutil.copy(model.path, tmp_path / "m.onnx")
+    whole = evaluate(pairs, [path], tmp_path / "a", store=True, fid=False).scores["m"]["CD8a"]
+    alone = pairs.with_name("alone.csv")
+    write_table(alone, [row.cells for row in read_table(pairs, required=["he"]) if row.text("split") == "test"])
+    scores = evaluate(alone, [path], tmp_path / "b", split="all", store=True, fid=False).scores["m"]["CD8a"]
+    assert (scores["cell_auc"], scores["density_bias"]) == pytest.approx((whole["cell_auc"], whole["density_bias"]))
+    assert multivstain.load_model(path).card.validation["threshold"].keys() == {"DNA", "CD8a"}
+
+
+def test_the_spread_over_regions_is_numpys(result):
+    each = [
+        stats.pearsonr(true[:, 1], ours[:, 1]).statistic for true, ours in zip(TRUE[4:], PREDICTED[4:], strict=True)
+    ]
+    found = [result.scores["tool"]["CD8a"][f"pearson_{name}"] for name in ("q1", "median", "q3")]
+    assert found == pytest.approx(np.percentile(each, [25, 50, 75]), abs=1e-5)
+
+
+def test_a_leak_is_the_ratio_of_two_means_and_goes_into_the_card(model, slide, tmp_path):
+    path = shutil.copy(model.path, tmp_path / "m.onnx")
+    regions = annotation(box(0, 0, 800, 800), kind="Gland"), annotation(box(1200, 400, 2000, 1200), kind="Stroma")
+    (tmp_path / "e.toml").write_text('[cd8a]\npresent = "gland"\nabsent = ["Stroma"]')
+    options = {
+        "slides": [slide],
+        "annotations": write_geojson(tmp_path / "a.json", *regions),
+        "expect": tmp_path / "e.toml",
+    }
+    scores = evaluate([], [path], tmp_path / "out", store=True, **options).scores["m"]["CD8a"]
+    plane = model.predict(read_rgb(slide), 0.25)[1]
+    assert scores["leak_in_stroma"] == pytest.approx(
+        plane[100:300, 300:500].mean() / plane[:200, :200].mean(), rel=0.01
+    )
+    assert multivstain.load_model(path).card.validation["leak_in_stroma"] == {"CD8a": scores["leak_in_stroma"]}
+
+
+def test_lab_shift_is_the_largest_change_over_the_markers_own_amount(model, section):
+    rgb = section.rgb[:256, :256].copy()
+    own, *others = (model.predict(each, 0.25) for each in (rgb, *(lab.apply(rgb) for lab in LABS.values())))
+    expected = np.max([np.abs(other - own).mean(axis=(1, 2)) for other in others], axis=0) / own.mean(axis=(1, 2))
+    found = movement_of(ModelStainer(model, "cpu"), [ArrayRaster(rgb, (0.25, 0.25))]).shift
+    assert found == pytest.approx(expected, rel=1e-3)
+    assert LABS["pale"].apply(rgb).mean() > rgb.mean() > LABS["dark"].apply(rgb).mean()

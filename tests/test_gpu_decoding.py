@@ -85,7 +85,7 @@ def test_damage_that_the_gpu_would_not_notice_is_still_an_error(gpu, stain, larg
     # Only windows that lie wholly inside the slide reach this tile.
     damaged = damage_tile(shutil.copy(large_slide, tmp_path / "s.tif"), 9 * 11 + 5, "zeroed end")
     with pytest.raises(SlideError, match="damaged"):
-        stain(damaged, tissue="all")
+        stain(damaged, tissue="all", skip_stain_check=True)
     assert gpu.jpeg.batches_decoded
 
 

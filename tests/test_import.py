@@ -56,6 +56,20 @@ def test_the_exported_file_equals_that_network_inside_the_border(theirs, section
     assert np.abs(model.predict(rgb, 0.25) - expected)[:, 128:-128, 128:-128].max() < 1 / 255
 
 
+@torch.no_grad()
+def test_a_baseline_whose_deeper_blocks_lack_the_image_is_imported(theirs):
+    expected, stored = load_checkpoint(theirs / "checkpoint.pt").translator, torch.load(theirs / "checkpoint.pt")
+    weights = {name: each for name, each in stored["trans_ema_state_dict"].items() if "to_imc" not in name}
+    for index in (2, 4, 6):
+        (name,) = (name for name in weights if name.endswith(f"encoder.{index}.conv1.weight"))
+        weights[name] = weights[name][:, :-3]
+        expected.encoder[index].conv.weight[:, -3:] = 0
+    torch.save({"trans_ema_state_dict": weights}, theirs / "checkpoint.pt")
+    configure(theirs, use_multiscale=False)
+    image = as_batch(cv2.imread(str(theirs / "input.png"), cv2.IMREAD_COLOR_RGB))
+    torch.testing.assert_close(load_checkpoint(theirs / "checkpoint.pt").translator(image), expected(image))
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -106,7 +106,7 @@ def test_the_presets_have_the_weights_of_table_2():
     names = "adversarial", "l1", "pyramid", "acp", "r1", "mse"
     weights = {
         method: [getattr(Settings(method=method), f"{name}_weight") for name in names]
-        for method in ("pix2pix", "pyramid-p2p", Settings().method)
+        for method in ("pix2pix", "pyramid-p2p", "multi-v-stain")
     }
     assert weights == {
         "pix2pix": [1, 1, 0, 0, 1, 0],
@@ -117,8 +117,10 @@ def test_the_presets_have_the_weights_of_table_2():
 
 def learner_and_batch(**settings):
     torch.manual_seed(0)
-    settings = Settings(steps=30, batch=2, precision="fp32", warm_up=0, **settings)
-    learner = Learner(Translator(2, width=4, head="relu"), 2, settings, Team(torch.device("cpu")), tiny_encoder())
+    settings = Settings(steps=30, batch=2, precision="fp32", warm_up=0, **{"method": "multi-v-stain"} | settings)
+    learner = Learner(
+        Translator(2, width=4, head="relu"), ["A", "B"], settings, Team(torch.device("cpu")), tiny_encoder()
+    )
     protein = torch.nn.functional.interpolate(torch.rand(2, 2, 16, 16), scale_factor=4, mode="bilinear")
     he = torch.nn.functional.interpolate(torch.cat([protein, protein[:, :1]], 1), scale_factor=4)
     return learner, Batch(he, protein, torch.ones(2, 1, 64, 64))

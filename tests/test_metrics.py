@@ -13,7 +13,7 @@ from scipy import linalg, ndimage, spatial, stats
 from torchmetrics.functional.image import multiscale_structural_similarity_index_measure
 
 from multivstain.analysis import inception
-from multivstain.analysis.cell_files import read_centres
+from multivstain.analysis.cell_files import Origin, read_centres
 from multivstain.analysis.cells import coexpression, disc_means, mask_means
 from multivstain.analysis.ms_ssim import ms_ssim, scales_for
 from multivstain.analysis.nuclei import nuclei_in_channel, nuclei_in_he
@@ -87,7 +87,7 @@ def test_coexpression_is_spearmans_and_undefined_for_a_constant_marker_or_few_ce
 def test_nuclei_in_real_he_lie_on_those_in_its_dapi_and_glass_has_none(data):
     stem = "f12146_53552_01"
     virtual = nuclei_in_he(ArrayRaster(read_rgb(data / f"colon/he/{stem}.jpg"), (0.25, 0.25)))
-    real = nuclei_in_channel(read_multiplex(data / f"colon/protein/{stem}.ome.tif").channels[0].astype(np.float32), 1)
+    real = nuclei_in_channel(read_multiplex(data / f"colon/restored/{stem}.ome.tif").channels[0].astype(np.float32), 1)
     assert len(real) > 30
     assert min((spatial.KDTree(a).query(b)[0] < 3).mean() for a, b in [(real, virtual), (virtual, real)]) > 0.6
     glass = RANDOM.normal(243, 3, (400, 400, 3)).clip(0, 255).astype(np.uint8)
@@ -112,7 +112,7 @@ def test_every_kind_of_cell_file_gives_the_same_centres(tmp_path):
     for path in tmp_path.iterdir():
         np.testing.assert_allclose(read_centres(path, he.extent, he.mpp), [(7.5, 3), (2, 16.5)])
     with pytest.raises(MvsError, match="outside the H&E"):
-        read_centres(tmp_path / "b.json", Rect.sized(120, 40), he.mpp)
+        read_centres(tmp_path / "b.json", Rect.sized(120, 40), (0.25, 0.25), origin=Origin(objective=160))
 
 
 def test_values_pass_between_scales_by_way_of_counts():

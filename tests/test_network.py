@@ -1,9 +1,9 @@
 """The networks."""
 
+import pytest
 import torch
 from support import random_checkpoint
 
-from multivstain.train.residual import Residual
 from multivstain.train.translator import Translator
 
 
@@ -17,9 +17,12 @@ def test_only_the_linear_head_goes_below_zero():
     assert lowest["linear"] < lowest["relu"] == 0
 
 
-def test_the_residual_network_sees_no_further_than_its_context():
-    network, image = random_checkpoint(4, network="residual").translator, torch.rand(1, 3, 1024, 1024).requires_grad_()
-    network(image)[..., 112:128, 112:128].sum().backward()
+@pytest.mark.parametrize("mpp", [0.25, 0.5])
+def test_the_residual_network_sees_nearly_all_of_its_context_and_no_further(mpp):
+    network = random_checkpoint(4, network="residual", input_mpp=mpp).translator
+    geometry, image = network.geometry, torch.rand(1, 3, 1024, 1024).requires_grad_()
+    kept = slice(448 // geometry.downscale, 512 // geometry.downscale)
+    network(image)[..., kept, kept].sum().backward()
     seen = image.grad.abs().sum((0, 1, 2)).nonzero()
-    assert 300 < 448 - seen.min() <= Residual.geometry.context_before
-    assert 300 < seen.max() + 1 - 512 <= Residual.geometry.context_after
+    assert 0.75 < (448 - seen.min()) / geometry.context_before <= 1
+    assert 0.75 < (seen.max() + 1 - 512) / geometry.context_after <= 1

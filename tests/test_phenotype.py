@@ -6,7 +6,8 @@ from support import annotation, box, rows_in, write_geojson, write_tiff
 from tumours import MARGIN_UM, PANEL, VALIDATED, Tumour
 
 import multivstain
-from multivstain.analysis.slide.gating import read_gates
+from multivstain.analysis.slide.gating import Criteria, read_gates
+from multivstain.analysis.slide.phenotype import Compartment, call
 from multivstain.card import Marker
 from multivstain.errors import MvsError
 from multivstain.geometry import Rect
@@ -192,3 +193,54 @@ def test_a_bad_gates_file_is_named(tmp_path, text, message):
 def test_annotations_that_cannot_be_meant_are_refused(analysed, drawn, message):
     with pytest.raises(MvsError, match=message):
         analysed(HOT, drawn)
+
+
+@pytest.mark.parametrize(
+    ("stained", "gates", "reason"),
+    [
+        ({"figures": {k: v for k, v in VALIDATED.items() if k != "density_bias"}}, None, "bias of the model's CD3"),
+        ({"has_trust_map": False}, None, "does not record how its training data looked"),
+        ({"figures": {"threshold": 0.3}}, "[thresholds]\nCD3 = 0.3\nCD8a = 0.301", "never validated"),
+    ],
+)
+def test_what_is_unknown_gives_no_call(analysed, stained, gates, reason):
+    (line,) = analysed(HOT, outlined(), stained=stained, gates=gates).regions
+    assert (line["phenotype"], reason in line["reason"]) == ("no call", True)
+
+
+def test_all_reasons_come_at_once_and_no_threshold_makes_tissue_familiar(analysed, section):
+    markers = tuple(Marker(name, "#FFFFFF", 1, "intensity") for name in ("CD3", "CD20"))
+    (line,) = analysed(stained={"trained": section.rgb, "markers": markers, "figures": {"threshold": 0.3}}).regions
+    assert all(reason in line["reason"] for reason in ("--annotations", "never validated", "unlike the training"))
+    gates = "[thresholds]\nCD3 = 0.4\nCD8a = 0.4"
+    assert analysed(HOT, outlined(), stained={"trained": section.rgb}, gates=gates).phenotype == "no call"
+
+
+def compartments(*parts):
+    return [Compartment(name, 1, 1000, *part) for name, part in zip(ZONES, parts, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("parts", "phenotype"),
+    [
+        # Each has its sure T cells, its possible ones, and its share that is unlike the training data.
+        (((250, 400, 0), (0, 0, 1), (0, 0, 1)), "hot"),
+        (((150, 400, 0), (900, 900, 0), (0, 0, 0)), "no call"),
+        (((10, 20, 0), (900, 900, 0.5), (0, 0, 0)), "no call"),
+        (((10, 20, 0), (900, 900, 0.5), (400, 400, 0)), "excluded"),
+        (((10, 20, 0), (100, 500, 0), (0, 0, 0)), "no call"),
+        (((10, 20, 0), (10, 20, 0), (0, 0, None)), "no call"),
+        (((10, 20, 0), (10, 20, 0), (0, 0, 0)), "cold"),
+    ],
+)
+def test_a_call_holds_over_the_range_and_rests_on_trusted_compartments(parts, phenotype):
+    assert call(compartments(*parts), Criteria(), [], has_trust_map=True)[0] == phenotype
+
+
+def test_cells_that_fit_rival_types_are_unsure_and_keratin_alone_is_no_tumour():
+    markers = ["CD3", "CD20", "panCK"]
+    gates = read_gates(None, markers, dict.fromkeys(markers, 0.5))
+    codes = gates.apply(np.array([[1, 0, 0], [1, 1, 0], [0, 1, 0], [0, 0, 1], [0, 0, 1], [0, 0, 0]]), markers)
+    codes = gates.with_tumour(codes, np.array([1, 1, 1, 1, 0, 1], bool))
+    assert [gates.types[code] for code in codes] == ["T", "unsure: T or B", "B", "tumour", "epithelial", "other"]
+    assert [int(np.isin(codes, each).sum()) for each in gates.sure_and_possible(["T"])] == [1, 2]

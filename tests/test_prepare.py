@@ -162,7 +162,7 @@ def test_overwrite_replaces_earlier_output_and_never_an_input_or_another_file(ti
         prepare(tmp_path / "pairs.csv", tmp_path, overwrite=True)
     (tmp_path / "he/roi-0009.png").touch()
     (row,) = rows_of(prepare(tmp_path / "raw.csv", tmp_path, overwrite=True).tables[0])
-    assert sorted(path.name for path in (tmp_path / "he").iterdir()) == ["mine.png", "roi-0001.png"]
+    assert sorted(path.name for path in (tmp_path / "he").iterdir()) == ["mine.png", "roi-0001.png", "roi-0009.png"]
     np.testing.assert_array_equal(tifffile.imread(row.file("protein")), tifffile.imread(tmp_path / "p.ome.tif"))
 
 

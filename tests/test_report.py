@@ -33,8 +33,7 @@ def page(inputs):
     drawn = write_geojson(
         he.with_name("a.json"), annotation(tumour.outline_px(), kind="Tumor"), annotation(box(0, 0, 99, 99), name=ODD)
     )
-    (gates := he.with_name("g.toml")).write_text("[thresholds]\nCD3 = 0.3\nCD8a = 0.3")
-    multivstain.analyze(stain, he, he.parent, annotations=drawn, gates=gates)
+    multivstain.analyze(stain, he, he.parent, annotations=drawn)
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page(
             offline=True, viewport={"width": 1300, "height": 1400}
@@ -66,7 +65,8 @@ def red_of(picture):
 
 
 def test_it_states_the_call_its_densities_and_the_users_text_as_text(page):
-    assert page.locator("#phenotype").inner_text() == "hot"
+    assert page.locator("#phenotype").inner_text() == "no call"
+    expect(page.locator("#regions")).to_contain_text("100% of the tumour is unlike the training data")
     assert float(page.locator("#regions td").nth(2).inner_text()) == pytest.approx(600, rel=0.03)
     for table in ("regions", "scores", "coexpression"):
         expect(page.locator(f"#{table}")).to_contain_text(ODD)

@@ -55,8 +55,8 @@ def kill():
 @pytest.mark.parametrize(
     ("settings", "owner", "name", "call"),
     [
-        ({"acp_images": 3}, Learner, "step", 6),
-        ({"warm_up": 0.6}, Learner, "step", 3),
+        ({"method": "multi-v-stain", "acp_images": 3}, Learner, "step", 6),
+        ({"method": "multi-v-stain", "warm_up": 0.6}, Learner, "step", 3),
         ({"method": "residual", "width": 8}, Learner, "step", 4),
         ({"method": "regression", "singleplex": True}, Learner, "step", 10),
         # Between best.pt and last.pt, the first time and the second.

@@ -32,7 +32,10 @@ def test_it_learns_nuclei_and_epithelium(table, tmp_path, method, steps, rate):
     settings = Settings(method=method, width=8, batch=4, crop=256, steps=steps, learning_rate=rate, validate_every=50)
     checkpoint = load_checkpoint(loop.train(table, tmp_path / "run", settings, note="A test.").best)
     unseen = generate_section(512, 512, seed=9)
-    for predicted, true in zip(translate(checkpoint.translator, unseen.rgb), truth_of(unseen), strict=True):
+    step = round(settings.input_mpp / 0.25)
+    for predicted, true in zip(
+        translate(checkpoint.translator, unseen.rgb[::step, ::step]), truth_of(unseen), strict=True
+    ):
         assert stats.pearsonr(predicted.ravel(), true.ravel()).statistic > 0.7
     card = checkpoint.card
     assert (card.marker_names, card.note, card.training.patients) == (["DNA", "CK"], "A test.", 2)

@@ -66,7 +66,7 @@ def counted_area(grid: Grid, stain: Metadata, tissue: Flags, ignored: Outline | 
     height, width = stain.mask.extent.shape
 
     def sampled(flags: Flags, pixels: int) -> Flags:
-        return flags[y.clip(max=height - 1) // pixels][:, x.clip(max=width - 1) // pixels]
+        return np.asarray(flags[y.clip(max=height - 1) // pixels][:, x.clip(max=width - 1) // pixels])
 
     area: Flags = sampled(tissue, CELL // SAMPLES) & sampled(stain.mask.cells, CELL)
     area[y >= height] = area[:, x >= width] = False

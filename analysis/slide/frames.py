@@ -39,5 +39,5 @@ def points_in(annotations: Sequence[Annotation]) -> Points:
     """Spread evenly over them, with the corners of the box around them."""
     shape = joined(annotations)
     corners = shapely.bounds(shape).reshape(2, 2)
-    points = np.random.default_rng(0).uniform(*corners, (_SAMPLES, 2))
+    points = np.random.default_rng(0).uniform(corners[0], corners[1], (_SAMPLES, 2))
     return np.vstack([corners, points[Outline(shape).holds(points)]])

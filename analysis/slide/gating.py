@@ -162,12 +162,8 @@ def read_gates(path: Path | None, markers: Sequence[str], fitted: Mapping[str, f
         listed = {key: [v] if isinstance(v, str) else v for key, v in plain_keys(fields, source).items()}
         rule = as_struct(listed, Rule, source=f"{path}, type {name}")
         if own.types:
-            rules[name] = _checked(
-                Rule(*(tuple(map(known, part)) for part in (rule.positive, rule.any, rule.negative)), rule.excludes),
-                name,
-                thresholds,
-                source,
-            )
+            positive, some, negative = (tuple(map(known, part)) for part in (rule.positive, rule.any, rule.negative))
+            rules[name] = _checked(Rule(positive, some, negative, rule.excludes), name, thresholds, source)
         elif usable := _usable(rule, {plain_marker(marker): marker for marker in thresholds}):
             rules[name] = usable
         elif name not in (TUMOUR, EPITHELIAL) or any(plain_marker(marker) in spelt for marker in rule.markers):

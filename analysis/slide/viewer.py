@@ -15,9 +15,9 @@ from bokeh.plotting import figure
 
 from multivstain.analysis.pages import as_address
 from multivstain.analysis.slide.findings import Findings
-from multivstain.analysis.slide.gating import plain_marker
 from multivstain.analysis.slide.survey import SQUARE_UM
 from multivstain.errors import MvsError
+from multivstain.markers import plain_marker
 from multivstain.slides.colours import as_rgb, is_nuclear
 
 # Red, green and blue of each panel in the paper's Figure 3.
