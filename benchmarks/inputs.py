@@ -11,8 +11,10 @@ import cv2
 import imagecodecs
 import numpy as np
 
+from multivstain.slides.images import write_multiplex
 from multivstain.slides.raster import Rgb
 from multivstain.slides.synthetic import MPP, generate_section, write_slide
+from multivstain.tables import write_table
 
 _APERIO = "Aperio Image Library\nGenerated|MPP = 0.25"
 # Sensor noise, which brings the tiles to the 0.3 bytes a pixel of real scans at quality 80.
@@ -80,6 +82,20 @@ def generate_slides(name: str, size: int, folder: Path) -> list[Path]:
     for path in paths[1:]:
         shutil.copy(paths[0], path)
     return paths
+
+
+def generate_pairs(folder: Path) -> Path:
+    """A table of four pairs, whose H&E are slides named by number. The markers are two of the demo model's."""
+    rows = []
+    for index in range(4):
+        section = generate_section(1024, 1024, seed=index)
+        write_slide(folder / f"{index}.tif", section.rgb)
+        masks = np.stack([section.nuclei, section.epithelium]).astype(np.float32)
+        write_multiplex(folder / f"{index}.ome.tif", masks[:, 2::4, 2::4].copy(), ["DAPI", "panCK"], 4 * MPP)
+        rows.append({"he": f"{index}.tif", "protein": f"{index}.ome.tif", "patient": index})
+        rows[-1]["split"] = "valid" if index == 3 else "train"
+    write_table(folder / "pairs.csv", rows)
+    return folder / "pairs.csv"
 
 
 def generate_model(width: int, markers: int, folder: Path) -> Path:

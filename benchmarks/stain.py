@@ -1,6 +1,7 @@
 """Time `mvs-run` as a whole process, beside a plain PyTorch loop and MONAI, and check the speed targets."""
 
 import json
+import math
 import statistics
 import sys
 import sysconfig
@@ -38,7 +39,7 @@ class Run:
     stdout: str
 
 
-def timed(command: Sequence[object], status: int = 0) -> Run:
+def timed(command: Sequence[object], status: int = 0, limit_s: float = math.inf) -> Run:
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         started, peak = time.perf_counter(), 0
         process = psutil.Popen([str(part) for part in command], stdout=out, stderr=err)
@@ -47,11 +48,15 @@ def timed(command: Sequence[object], status: int = 0) -> Run:
                 # On Windows a command is a launcher, and the work is done by its child.
                 family = [process, *(process.children(recursive=True) if psutil.WINDOWS else ())]
                 peak = max(peak, sum(member.memory_info().rss for member in family))
+            if time.perf_counter() - started > limit_s:
+                process.kill()
             time.sleep(0.01)
         seconds = time.perf_counter() - started
         out.seek(0), err.seek(0)
         if process.returncode != status:
-            raise click.ClickException(err.read())
+            raise click.ClickException(
+                f"Exit code {process.returncode} after {seconds:.0f} s.\n{out.read()}{err.read()}"
+            )
         return Run(seconds, peak / 1e9, out.read())
 
 

@@ -30,7 +30,6 @@ Store = Callable[[Rect, NDArray[Any], Spread], None]
 
 # Beyond the feeders that hold a lane, some read and some store.
 _SPARE_ON_CPU, _SPARE_ON_GPU = 1, 6
-_READ_AHEAD_BYTES = 2**30
 # An endless wait would hold back Ctrl-C on Windows.
 _POLL_S = 0.1
 
@@ -48,15 +47,8 @@ class Job:
     def windows(self) -> Iterator[Rect]:
         return (window for block in self.blocks for window in block.windows)
 
-
-def read_ahead(job: Job, workers: Workers, until: threading.Event) -> None:
-    """Decode the first windows while a back end is still starting."""
-    held = 0
-    for rect in map(job.layout.input_of, job.windows()):
-        held += 3 * rect.area
-        if until.is_set() or held > _READ_AHEAD_BYTES:
-            return
-        job.reader.read_ahead(rect, workers.spread("read"))
+    def inputs(self) -> Iterator[Rect]:
+        return map(self.layout.input_of, self.windows())
 
 
 def run_job(
@@ -102,7 +94,7 @@ class _Feed:
                 if not self._stain(window, inputs, values):
                     return
                 with self._workers.timing("stitch"):
-                    canvas.add(window, values)
+                    canvas.add(window, values, is_only=len(block.windows) == 1)
                 self.done.put(window.area)
             with self._workers.timing("stitch"):
                 finished = canvas.finished(job.mask)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from multivstain.card import Geometry
 from multivstain.errors import MvsError
-from multivstain.geometry import Rect, round_up
+from multivstain.geometry import Rect, ceil_div, round_up
 from multivstain.slides.mask import Mask
 from multivstain.slides.tiles import TILE
 
@@ -38,11 +38,15 @@ class Block:
 
 @dataclass(frozen=True)
 class Layout:
-    """Windows lie `step` apart, and each reaches `overlap` back into the one before."""
+    """Windows lie `step` apart, and each reaches `overlap` back into the one before.
+
+    A GPU prepares each shape of window anew. So where the layout `has_few_shapes`, exact windows have three sides only.
+    """
 
     geometry: Geometry
     step: int
     overlap: int
+    has_few_shapes: bool = False
 
     @classmethod
     def choose(
@@ -95,13 +99,31 @@ class Layout:
 
     def largest_window(self, extent: Rect) -> Rect:
         """No window of an output of `extent` is higher or wider."""
-        return Rect.sized(self.step, self.step).grown(self.overlap, 0) & self._reach(extent)
+        window = Rect.sized(self.step, self.step).grown(self.overlap, 0) & self._reach(extent)
+        return self._grown(window) if self._hugs_tissue else window
 
     def blocks(self, mask: Mask) -> list[Block]:
         """Every block that holds stained pixels, row by row."""
         rects = (cell & mask.extent for cell in mask.extent.cells(self.block_side))
-        windows = self._shrunk_windows if self.geometry.exact and not self.overlap else self._fixed_windows
+        windows = self._shrunk_windows if self._hugs_tissue else self._fixed_windows
         return [Block(rect, tuple(windows(rect, mask))) for rect in rects if mask.touched_by(rect).any()]
+
+    @property
+    def _hugs_tissue(self) -> bool:
+        return self.geometry.exact and not self.overlap
+
+    @cached_property
+    def _sides(self) -> NDArray[np.intp]:
+        """In strides: for each side that is needed, the side that a window gets."""
+        most = self.step // self.stride
+        needed = np.arange(most + 1)
+        offered = np.array([0, ceil_div(most, 4), ceil_div(most, 2), most]) if self.has_few_shapes else needed
+        return offered[np.searchsorted(offered, needed)]
+
+    def _grown(self, window: Rect) -> Rect:
+        """To the right and down, to the sides that are offered."""
+        height, width = (int(self._sides[side // self.stride]) * self.stride for side in window.shape)
+        return Rect.sized(width, height).moved(window.left, window.top)
 
     def _snapped(self, rect: Rect) -> Rect:
         return rect.on_grid(self.stride).scaled(self.stride)
@@ -126,39 +148,50 @@ class Layout:
             window = cell.moved(whole.left, whole.top) & whole
             part = window & rect
             if mask.touched_by(part).all():
-                yield window
+                yield self._grown(window)
                 continue
             stained = np.zeros(window.shape, bool)
             stained[part.within(window)] = mask.pixels(part)
             rows = stained.reshape(-1, self.stride, window.width).max(axis=1)
             occupied = rows.reshape(len(rows), -1, self.stride).max(axis=2)
             for piece in self._pieces(occupied, Rect.sized(*occupied.shape[::-1])):
-                yield piece.scaled(self.stride).moved(window.left, window.top)
+                yield self._grown(piece.scaled(self.stride).moved(window.left, window.top))
 
     def _pieces(self, occupied: NDArray[np.bool_], region: Rect) -> Iterator[Rect]:
         """Cover the occupied squares of `region`, cutting it in two for as long as that saves work."""
         if not (box := _bounding_box(occupied, region)):
             return
-        cuts = [
-            *(
-                (Rect(box.left, box.top, x, box.bottom), Rect(x, box.top, box.right, box.bottom))
-                for x in range(box.left + 1, box.right)
-            ),
-            *(
-                (Rect(box.left, box.top, box.right, y), Rect(box.left, y, box.right, box.bottom))
-                for y in range(box.top + 1, box.bottom)
-            ),
-        ]
-        costs = [sum(self._cost(_bounding_box(occupied, half)) for half in cut) for cut in cuts]
-        if not costs or min(costs) >= self._cost(box):
+        inside = occupied[box.slices]
+        across, down = self._costs_of_cuts(inside.T), self._costs_of_cuts(inside)
+        costs = np.concatenate([across, down])
+        if not len(costs) or costs.min() >= self._cost(*map(np.array, box.shape)):
             yield box
             return
-        for half in cuts[costs.index(min(costs))]:
+        if (best := int(costs.argmin())) < len(across):
+            x = box.left + 1 + best
+            halves = Rect(box.left, box.top, x, box.bottom), Rect(x, box.top, box.right, box.bottom)
+        else:
+            y = box.top + 1 + best - len(across)
+            halves = Rect(box.left, box.top, box.right, y), Rect(box.left, y, box.right, box.bottom)
+        for half in halves:
             yield from self._pieces(occupied, half)
 
-    def _cost(self, squares: Rect) -> float:
+    def _costs_of_cuts(self, occupied: NDArray[np.bool_]) -> NDArray[np.float64]:
+        """Of a cut below each row but the last. The first and the last row are occupied."""
+
+        def of_rows_so_far(rows: NDArray[np.bool_]) -> NDArray[np.float64]:
+            seen = np.logical_or.accumulate(rows)
+            widths = rows.shape[1] - seen.argmax(axis=1) - seen[:, ::-1].argmax(axis=1)
+            heights = np.maximum.accumulate(np.where(rows.any(axis=1), np.arange(1, len(rows) + 1), 0))
+            return self._cost(heights, widths)
+
+        return of_rows_so_far(occupied)[:-1] + of_rows_so_far(occupied[::-1])[::-1][1:]
+
+    def _cost(self, heights: NDArray[np.intp], widths: NDArray[np.intp]) -> NDArray[np.float64]:
+        """The sides are in strides."""
+        heights, widths = self._sides[heights], self._sides[widths]
         context = self.geometry.context / self.geometry.stride
-        return (squares.width + context) * (squares.height + context) + _DECODER_COST * squares.area
+        return (widths + context) * (heights + context) + _DECODER_COST * widths * heights
 
 
 def _bounding_box(occupied: NDArray[np.bool_], region: Rect) -> Rect:

@@ -3,22 +3,21 @@
 import logging
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
 from multivstain.errors import BackendError
 from multivstain.geometry import Rect
-from multivstain.runtime.backends.interface import Window
-from multivstain.runtime.backends.nvjpeg import Decoder, Mosaic
+from multivstain.runtime.backends.interface import Undecoded, Window
+from multivstain.runtime.backends.nvjpeg import FEWEST_TILES, Compressed, Mosaic
 from multivstain.runtime.backends.runner import Runner
-from multivstain.runtime.backends.streams import Buffer
 from multivstain.slides.raster import Raster, Rgb, Spread, read_mirrored_into
-from multivstain.slides.readers.jpeg_tiles import JpegTiles
+from multivstain.slides.sampling import recipe_of
 
-# Decoders round differently; a wrong colour space or layout is off by tens of levels.
-_MOST_DIFFERENCE = 3
+_READ_AHEAD_BYTES = 2**30
+# Decoders round differently, most at sharp edges of colour. A wrong colour space or layout is off by tens of levels.
+_MOST_MEAN_DIFFERENCE, _MOST_DIFFERENCE = 1, 24
 # A window with less contrast is glass, and would prove little.
 _LEAST_DEVIATION = 8
 
@@ -28,8 +27,9 @@ log = logging.getLogger(__name__)
 class Reader:
     """Threads share it. It decodes on the CPU until `allow_gpu` is called."""
 
-    def __init__(self, source: Raster) -> None:
+    def __init__(self, source: Raster, *, may_use_gpu: bool = False) -> None:
         self._source = source
+        self._recipe = recipe_of(source) if may_use_gpu else None
         self._ahead: dict[Rect, Rgb] = {}
         self._runner: Runner | None = None
         self._proving = threading.Lock()
@@ -40,8 +40,7 @@ class Reader:
         return "gpu" if self._runner and self._proven else "cpu"
 
     def allow_gpu(self, runner: Runner) -> None:
-        """It serves tiled JPEG that needs no resampling."""
-        if runner.backend.gpus and isinstance(self._source, JpegTiles) and not self._source.restart_intervals:
+        if runner.backend.gpus and self._recipe:
             self._runner = runner
 
     def give_up_gpu(self, reason: object) -> None:
@@ -49,10 +48,18 @@ class Reader:
             self._runner = None
             log.warning("Decoding on the CPU: %s.", str(reason).splitlines()[0].rstrip("."))
 
-    def read_ahead(self, rect: Rect, spread: Spread) -> None:
-        pixels = np.empty((*rect.shape, 3), np.uint8)
-        read_mirrored_into(self._source, rect, pixels, spread)
-        self._ahead[rect] = pixels
+    def work_ahead(self, rects: Iterable[Rect], spread: Spread, until: threading.Event) -> None:
+        """Use the cores while a back end starts: to check the tiles that a GPU will decode, or else to decode some."""
+        if self._recipe:
+            self._recipe.tiles.check(map(self._recipe.source_of, rects), spread, until)
+            return
+        held = 0
+        for rect in rects:
+            held += 3 * rect.area
+            if until.is_set() or held > _READ_AHEAD_BYTES:
+                return
+            self._ahead[rect] = np.empty((*rect.shape, 3), np.uint8)
+            read_mirrored_into(self._source, rect, self._ahead[rect], spread)
 
     def keep_ahead(self, rects: Iterable[Rect]) -> None:
         """Drop what was read ahead for other windows than these."""
@@ -63,8 +70,8 @@ class Reader:
         if (pixels := self._ahead.pop(rect, None)) is not None:
             return pixels
         runner = self._runner
-        if runner and self._proven and (mosaic := self._mosaic(rect, spread)):
-            return _Undecoded(mosaic, runner)
+        if runner and self._proven and (window := self._undecoded(runner, rect, spread)):
+            return window
         read_mirrored_into(self._source, rect, out, spread)
         # Other threads carry on with the CPU while one tries the GPU.
         if runner and not self._proven and self._proving.acquire(blocking=False):
@@ -76,45 +83,29 @@ class Reader:
                 self._proving.release()
         return out
 
-    def _mosaic(self, rect: Rect, spread: Spread) -> Mosaic | None:
-        """None where the window needs mirroring, or has a tile that is missing or damaged."""
-        tiles = self._source
-        assert isinstance(tiles, JpegTiles)
-        if rect & tiles.extent != rect or not (jpegs := tiles.sound_jpegs(rect, spread)):
+    def _undecoded(self, runner: Runner, rect: Rect, spread: Spread) -> Undecoded | None:
+        """None where a tile is missing or damaged, or where the CPU is the better or the only way."""
+        recipe = self._recipe
+        assert recipe is not None
+        tiles, source, sampling = recipe.tiles, recipe.source_of(rect), recipe.sampling_of(rect)
+        grid = tiles.grid_of(source)
+        if grid.area < FEWEST_TILES or (sampling and not runner.backend.resamples):
             return None
-        grid = tiles.grid_of(rect)
-        wanted = rect.moved(-grid.left * tiles.tile.width, -grid.top * tiles.tile.height)
-        return Mosaic(jpegs, tiles.tile, grid.width, tiles.ycbcr, wanted)
+        if not (jpegs := tiles.sound_jpegs(source, spread)):
+            return None
+        wanted = source.moved(-grid.left * tiles.tile.width, -grid.top * tiles.tile.height)
+        mosaic = Mosaic(jpegs, tiles.tile, grid.width, tiles.ycbcr, wanted, recipe.interpolates_chroma)
+        return Compressed(mosaic, sampling, runner.decoders)
 
     def _prove(self, runner: Runner, rect: Rect, expected: Rgb, spread: Spread) -> None:
         """On a whole window, because nvJPEG decodes a small batch in another way."""
-        if expected[::16, ::16, 1].std() < _LEAST_DEVIATION or not (mosaic := self._mosaic(rect, spread)):
+        if expected[::16, ::16, 1].std() < _LEAST_DEVIATION or not (window := self._undecoded(runner, rect, spread)):
             return
-        for gpu in runner.backend.gpus:
-            decoder, decoded = Decoder(gpu), np.zeros_like(expected)
-            with decoder.device.current():
-                stream, buffer = decoder.device.new_stream(), Buffer(decoder.device)
-                try:
-                    address = buffer.holding(decoded.nbytes)
-                    decoder.decode(mosaic, address, stream.handle)
-                    stream.download(decoded, address)
-                finally:
-                    stream.wait()
-            if (difference := cv2.norm(decoded, expected, cv2.NORM_INF)) > _MOST_DIFFERENCE:
-                raise BackendError(f"the GPU's JPEG decoder is off by {difference:.0f} levels on this slide")
+        for decoded in runner.decoded_by_each_gpu(window):
+            mean, most = (
+                cv2.norm(decoded, expected, cv2.NORM_L1) / decoded.size,
+                cv2.norm(decoded, expected, cv2.NORM_INF),
+            )
+            if mean > _MOST_MEAN_DIFFERENCE or most > _MOST_DIFFERENCE:
+                raise BackendError(f"the GPU's JPEG decoder is off by {most:.0f} levels on this slide")
         self._proven = True
-
-
-@dataclass(frozen=True)
-class _Undecoded:
-    mosaic: Mosaic
-    runner: Runner
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return *self.mosaic.wanted.shape, 3
-
-    def decode_to(self, address: int, gpu: int, stream: int) -> None:
-        if (gpu, stream) not in self.runner.decoders:
-            self.runner.decoders[gpu, stream] = Decoder(gpu)
-        self.runner.decoders[gpu, stream].decode(self.mosaic, address, stream)

@@ -47,6 +47,7 @@ class Setup:
         channels, numbers, card = channels_of(model.card.marker_names, markers), _devices(devices), model.card
         gpus = choice.gpus_for(backend, numbers)
         layout = Layout.choose(card.geometry, tile=tile, blend=blend, fitting=choice.largest_tile(model, gpus))
+        layout = replace(layout, has_few_shapes=bool(gpus))
         tail = Tail(channels, lanes_give_uint8(layout, np.dtype(dtype)))
         assert card.reference is not None
         most_side = max(layout.most_side, card.reference.kept + card.geometry.context)

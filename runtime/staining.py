@@ -18,7 +18,7 @@ from multivstain.runtime.backends.runner import Runner
 from multivstain.runtime.model import Model, load_model
 from multivstain.runtime.options import Options
 from multivstain.runtime.outputs import output_path
-from multivstain.runtime.pipeline import Job, read_ahead, run_job
+from multivstain.runtime.pipeline import Job, run_job
 from multivstain.runtime.reading import Reader
 from multivstain.runtime.setup import Setup
 from multivstain.runtime.workers import Workers
@@ -154,8 +154,7 @@ class Staining:
             job, runner = self._start(source, output_mpp, setup, workers)
             if not job.blocks:
                 log.warning("%s shows no tissue, so its stain is empty. To stain it anyway: --tissue all.", slide.path)
-            if options.decode == "auto":
-                job.reader.allow_gpu(runner)
+            job.reader.allow_gpu(runner)
             stained_mm2 = job.mask.pixel_count * output_mpp[0] * output_mpp[1] / 1e6
             provenance = self._provenance(setup, runner.backend.name, stained_mm2, checksum.result())
             metadata = Metadata(provenance, job.dtype, output_mpp, job.mask)
@@ -176,7 +175,7 @@ class Staining:
         )
 
     def _start(self, source: Raster, output_mpp: Mpp, setup: Setup, workers: Workers) -> tuple[Job, Runner]:
-        """Find the tissue and decode the first windows in the background, while this thread starts the back end."""
+        """Find the tissue and prepare its windows in the background, while this thread starts the back end."""
         slide, running = self._slide, threading.Event()
         extent = source.extent.on_grid(setup.layout.geometry.downscale)
 
@@ -185,10 +184,11 @@ class Staining:
                 raster, mask = self._to_stain(source, extent, output_mpp, workers.spread("tissue"))
                 if self._roi:
                     mask = mask.inside(self._roi.scaled(slide.mpp[0] / output_mpp[0], slide.mpp[1] / output_mpp[1]))
-                job = Job(Reader(raster), mask, setup.layout, setup.layout.blocks(mask), setup.dtype)
+                reader = Reader(raster, may_use_gpu=self._options.decode == "auto")
+                job = Job(reader, mask, setup.layout, setup.layout.blocks(mask), setup.dtype)
             # On a CPU, starting and decoding would only take turns on the same cores.
             if setup.has_gpu:
-                read_ahead(job, workers, until=running)
+                reader.work_ahead(job.inputs(), workers.spread("ahead"), until=running)
             return job
 
         planned = workers.in_background(plan)
@@ -257,7 +257,7 @@ def _write(path: Path, metadata: Metadata, job: Job, runner: Runner, workers: Wo
         rest = replace(job, blocks=[block for block in job.blocks if not writer.has_block(block.rect)])
         if resumed := len(job.blocks) - len(rest.blocks):
             log.info("Going on from an interrupted run: %d of %d blocks are done.", resumed, len(job.blocks))
-        job.reader.keep_ahead(map(job.layout.input_of, rest.windows()))
+        job.reader.keep_ahead(rest.inputs())
         total = megapixels * sum(window.area for window in rest.windows())
         with Progress(runner.backend.name, total, "Mpx", shown=progress) as bar:
             run_job(rest, runner, workers, writer.write_block, lambda pixels: bar.advance(pixels * megapixels))

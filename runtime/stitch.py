@@ -37,7 +37,11 @@ class Canvas:
         self._rect, self._layout, self._dtype = rect, layout, dtype
         self._pixels = np.zeros((markers, *rect.shape), np.uint8 if lanes_give_uint8(layout, dtype) else np.float32)
 
-    def add(self, window: Rect, values: NDArray[Any]) -> None:
+    def add(self, window: Rect, values: NDArray[Any], *, is_only: bool = False) -> None:
+        """The values of a block's only window are used in place, and must stay as they are until it is stored."""
+        if is_only and window == self._rect and not self._layout.overlap:
+            self._pixels = values
+            return
         part = window & self._rect
         source, target = values[:, *part.within(window)], self._pixels[:, *part.within(self._rect)]
         if not self._layout.overlap:

@@ -25,7 +25,7 @@ def as_model_input(raster: Raster, geometry: Geometry) -> Raster:
     if all(map(geometry.takes, raster.mpp)):
         return raster
     if all(geometry.takes(2 * size) for size in raster.mpp):
-        half = _Reduced(raster, 2)
+        half = Reduced(raster, 2)
         return raster.halved(half) if isinstance(raster, JpegTiles) else half
     return resampled(raster, (geometry.input_mpp, geometry.input_mpp))
 
@@ -43,14 +43,14 @@ def resampled(raster: Raster, mpp: Mpp) -> Raster:
     height = max(1, math.ceil(raster.extent.height / step_y - 1e-3))
     factor = max(1, math.floor(min(step_x, step_y) + _SLACK))
     if factor > 1:
-        raster = _Reduced(raster, factor)
+        raster = Reduced(raster, factor)
     if max(abs(step_x - factor), abs(step_y - factor)) < _SLACK:
         return raster
-    return _Warped(raster, Rect.sized(width, height), mpp)
+    return Warped(raster, Rect.sized(width, height), mpp)
 
 
 @dataclass(frozen=True)
-class _Reduced:
+class Reduced:
     """Means over squares of `factor` pixels. A square that the edge cuts repeats its last pixels."""
 
     source: Raster
@@ -79,7 +79,7 @@ class _Reduced:
 
 
 @dataclass(frozen=True)
-class _Warped:
+class Warped:
     source: Raster
     extent: Rect
     mpp: Mpp
@@ -96,7 +96,7 @@ class _Warped:
                 x, y = self._source_xy(cell.left, cell.top)
                 out[part.within(rect)] = cv2.warpAffine(
                     pixels[crop.within(held)],
-                    np.array([[self._step[0], 0, x - crop.left], [0, self._step[1], y - crop.top]]),
+                    np.array([[self.step[0], 0, x - crop.left], [0, self.step[1], y - crop.top]]),
                     (_WARP_CELL, _WARP_CELL),
                     flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
                     borderMode=cv2.BORDER_REPLICATE,
@@ -105,12 +105,12 @@ class _Warped:
         spread(warp_row, range(grid.top, grid.bottom))
 
     @cached_property
-    def _step(self) -> tuple[float, float]:
+    def step(self) -> tuple[float, float]:
         return self.mpp[0] / self.source.mpp[0], self.mpp[1] / self.source.mpp[1]
 
     def _source_xy(self, x: int, y: int) -> tuple[float, float]:
         """Where a pixel's centre lies among the source's pixel centres."""
-        return (x + 0.5) * self._step[0] - 0.5, (y + 0.5) * self._step[1] - 0.5
+        return (x + 0.5) * self.step[0] - 0.5, (y + 0.5) * self.step[1] - 0.5
 
     def _source_of(self, rect: Rect) -> Rect:
         left, top = map(math.floor, self._source_xy(rect.left, rect.top))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import cv2
+import imagecodecs
 import numpy as np
 import tifffile
 from isal import isal_zlib
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 from multivstain.geometry import Rect
 
 TILE = 256
+
+# A stain hardly repeats itself further back than two rows. Not looking there is quicker, and gives smaller tiles.
+_WINDOW_BITS = 9
 
 
 def level_extents(extent: Rect) -> list[Rect]:
@@ -52,7 +56,9 @@ def encode_tiles(plane: NDArray[Any]) -> list[bytes]:
         flat, tiles = tiles.reshape(-1), np.empty_like(tiles)
         np.subtract(flat[1:], flat[:-1], out=tiles.reshape(-1)[1:])
         tiles.reshape(-1)[::TILE] = flat[::TILE]
-    return [isal_zlib.compress(tile.data, 1) if flag else b"" for tile, flag in zip(tiles, used, strict=True)]
+    return [
+        isal_zlib.compress(tile.data, 1, _WINDOW_BITS) if flag else b"" for tile, flag in zip(tiles, used, strict=True)
+    ]
 
 
 def blank_tile(dtype: np.dtype[Any]) -> bytes:
@@ -60,10 +66,5 @@ def blank_tile(dtype: np.dtype[Any]) -> bytes:
 
 
 def decode_tile(data: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
-    flat = np.frombuffer(isal_zlib.decompress(data), dtype)
-    if not uses_predictor(dtype):
-        return flat.reshape(TILE, TILE)
-    # numpy holds Python's lock over sums as short as a row. So: one long sum, less what each row started from.
-    tile = flat.cumsum(dtype=dtype).reshape(TILE, TILE)
-    tile[1:] -= tile[:-1, -1:].copy()
-    return tile
+    tile = np.frombuffer(isal_zlib.decompress(data, bufsize=TILE * TILE * dtype.itemsize), dtype).reshape(TILE, TILE)
+    return np.asarray(imagecodecs.delta_decode(tile, axis=1)) if uses_predictor(dtype) else tile

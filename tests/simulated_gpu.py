@@ -44,6 +44,7 @@ class Driver:
     def __init__(self):
         self.memory_bytes = 80 * 2**30
         self.faults, self.memory, self.streams, self.events, self.windows_run = [], {}, {}, {}, [0, 0]
+        self.captures = []
         self.local, self.handles = threading.local(), itertools.count(100)
 
     @property
@@ -175,6 +176,7 @@ class Nvjpeg:
 
     def nvjpegCreateEx(self, backend, device_allocator, pinned_allocator, flags, handle):
         handle[0] = self.cuda.gpu + 1
+        self.interpolates = bool(flags)
 
     def nvjpegJpegStateCreate(self, handle, state):
         state[0] = next(self.cuda.handles)
@@ -198,7 +200,7 @@ class Nvjpeg:
         for pointer, length, plane in zip(pointers, lengths, planes, strict=True):
             jpeg = bytearray(ctypes.string_at(pointer, length))
             jpeg[jpeg.index(b"Adobe") + 11] = output == 5
-            pixels = simplejpeg.decode_jpeg(jpeg, strict=False)
+            pixels = simplejpeg.decode_jpeg(jpeg, strict=False, fastupsample=not self.interpolates)
             target = self.cuda.rows(plane[0], plane[4], 3 * pixels.shape[1], len(pixels))
             self.cuda.queue(stream, partial(np.copyto, target, pixels.reshape(target.shape) ^ self.error))
         return 0
@@ -244,6 +246,7 @@ def event(cuda, attribute):
 def fitting(method, function):
     """`function`, accepting only arguments that fit one of the real binding's own signatures."""
     kinds = {"str": str, "tuple": tuple, "list": list, "SupportsInt": int, "Buffer": bytes}
+    kinds["ExecutionContextAllocationStrategy"] = object
     overloads = [
         re.findall(r", \w+: (?:\w+\.)*(\w+)(?: \| [\w.]+)?( =)?", line)
         for line in method.__doc__.splitlines()
@@ -279,16 +282,22 @@ def tensorrt(cuda, real):
             graphs[bytes(plan)] = parsed[-1]
             return plan
 
-    def context(session):
+    def context(session, strategy):
+        assert strategy == real.ExecutionContextAllocationStrategy.USER_MANAGED
         state, api = {}, real.IExecutionContext
 
         def execute(stream):
+            cuda.at(*state["scratch"])
             cuda.queue_network(stream, session, state["rgb"], state["shape"], state[STAIN], state[CHECKSUM])
             return True
 
         return SimpleNamespace(
             set_input_shape=fitting(api.set_input_shape, lambda _, shape: not state.update(shape=shape)),
             set_tensor_address=fitting(api.set_tensor_address, lambda name, at: not state.update({name: at})),
+            update_device_memory_size_for_shapes=fitting(
+                api.update_device_memory_size_for_shapes, lambda: int(np.prod(state["shape"]))
+            ),
+            set_device_memory=fitting(api.set_device_memory, lambda *memory: state.update(scratch=memory)),
             execute_async_v3=fitting(api.execute_async_v3, execute),
         )
 
@@ -316,7 +325,7 @@ def ort_session(cuda, real, model, threads, folder, provider, **options):
 
         return SimpleNamespace(bind_input=bind, bind_output=bind, bound=bound)
 
-    def run(binding):
+    def run(binding, run_options):
         bound = binding.bound
         cuda.queue_network(options["user_compute_stream"], session, *bound["rgb"], bound[STAIN][0], bound[CHECKSUM][0])
 
@@ -327,7 +336,7 @@ def ort_session(cuda, real, model, threads, folder, provider, **options):
 
 def install_torch(cuda, monkeypatch):
     """Tensors stay on the CPU and compute at once, after the work that is already queued on their stream."""
-    local, computed = threading.local(), torch_lanes._CudaLane._computed
+    local, computed, sampled = threading.local(), torch_lanes._CudaLane._computed, torch_lanes.sampled
 
     def drained_then_computed(lane, image):
         cuda.drain(lane._stream.cuda_stream)
@@ -339,11 +348,24 @@ def install_torch(cuda, monkeypatch):
             ]
         return results
 
-    @contextlib.contextmanager
-    def capture(graph, *, stream, capture_error_mode):
-        local.capturing = graph
-        yield
-        local.capturing = None
+    class Graph:
+        def capture_begin(self, *, pool, capture_error_mode):
+            local.capturing = self
+            cuda.captures.append(threading.current_thread().name)
+
+        def capture_end(self):
+            local.capturing = None
+
+        def pool(self):
+            return 0
+
+    def drained_then_sampled(pixels, sampling):
+        cuda.drain(local.stream.cuda_stream)
+        return sampled(pixels, sampling)
+
+    def on_stream(stream):
+        local.stream = stream
+        return contextlib.nullcontext()
 
     def tensor(shape, *, dtype, device=None, pin_memory=False):
         if device is None:
@@ -360,10 +382,9 @@ def install_torch(cuda, monkeypatch):
         synchronize=lambda gpu: None,
         Stream=stream,
         Event=lambda blocking: event(cuda, "cuda_stream"),
-        CUDAGraph=SimpleNamespace,
-        graph=capture,
+        CUDAGraph=Graph,
         device=lambda device: cuda.on(device.index),
-        stream=lambda stream: contextlib.nullcontext(),
+        stream=on_stream,
     )
     graph = torch_lanes.TorchGraph
     monkeypatch.setattr(
@@ -371,6 +392,7 @@ def install_torch(cuda, monkeypatch):
     )
     monkeypatch.setattr(torch_lanes, "TorchGraph", lambda model, _: graph(model, torch.device("cpu")))
     monkeypatch.setattr(torch_lanes._CudaLane, "_computed", drained_then_computed)
+    monkeypatch.setattr(torch_lanes, "sampled", drained_then_sampled)
 
 
 def install(monkeypatch):

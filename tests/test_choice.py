@@ -17,9 +17,9 @@ import multivstain
 from multivstain.errors import BackendError, MvsError
 from multivstain.export.exporting import export
 from multivstain.geometry import Rect
+from multivstain.runtime import reading
 from multivstain.runtime.backends import choice, driver, ort, torch_lanes
 from multivstain.runtime.doctor import diagnose
-from multivstain.runtime.reading import Reader
 from multivstain.runtime.setup import Setup
 from multivstain.slides.synthetic import write_slide
 from multivstain.train.checkpoint import save_checkpoint
@@ -117,9 +117,9 @@ def test_windows_shrink_to_fit_the_card(gpu, tmp_path):
         gpu.memory_bytes = gigabytes * 2**30
         driver.find_gpus.cache_clear()
         sides[gigabytes] = Setup.choose(model.file).request.most_side
-    assert sides[80] == 4096 + 768 > sides[8] > sides[2]
-    # By hand from the layer table, a window's tensors come to under 30 float16 values a pixel.
-    assert 4 * sides[8] ** 2 * 30 * 2 < 8 * 2**30
+    assert sides[80] == 4096 + 768 == sides[8] > sides[2]
+    # The image in float16 and its transpose are alive together, which is 6 values a pixel. A lane may hold that twice.
+    assert 4 * sides[2] ** 2 * 2 * 6 * 2 < 2 * 2**30
     assert Setup.choose(model.file, tile=4096).request.most_side == sides[80]
 
 
@@ -141,10 +141,10 @@ def test_many_slides_start_one_back_end(model, small_slide, tmp_path, monkeypatc
 
 
 def test_windows_are_decoded_while_the_back_end_starts(gpu, model, slide, tmp_path, monkeypatch):
-    ahead, read_ahead, start = threading.Event(), Reader.read_ahead, choice.start
-    monkeypatch.setattr(Reader, "read_ahead", lambda *arguments: (read_ahead(*arguments), ahead.set()))
+    ahead, read_into, start = threading.Event(), reading.read_mirrored_into, choice.start
+    monkeypatch.setattr(reading, "read_mirrored_into", lambda *arguments: (read_into(*arguments), ahead.set()))
     monkeypatch.setattr(choice, "start", lambda *arguments: ahead.wait(60) and start(*arguments))
-    result = multivstain.stain(slide, model.path, tmp_path, backend="cuda")
+    result = multivstain.stain(slide, model.path, tmp_path, backend="cuda", decode="cpu")
     assert ahead.is_set()
     assert tifffile.imread(result).any()
 
@@ -167,3 +167,20 @@ def test_the_doctor_times_what_works_and_gives_a_fix_for_the_rest(gpu, model):
     checks = {check.backend: check for check in found.checks}
     assert "mvs-export --tensorrt" in checks.pop("tensorrt").fix
     assert [(check.problem, check.mpx_per_s > 0) for check in checks.values()] == [(None, True)] * 3
+
+
+def test_a_torch_lane_keeps_its_thread_and_captures_each_shape_once(gpu, model, slide, tmp_path):
+    loaded = multivstain.load_model(model.path)
+    for name in "abc":
+        multivstain.stain(slide, loaded, tmp_path / f"{name}.tif", backend="torch", tile=1024, decode="cpu")
+    assert 4 < len(gpu.captures) <= 4 * 4
+    assert all(name.startswith("mvs-lane") for name in gpu.captures)
+
+
+@pytest.mark.parametrize(
+    ("failure", "advice"),
+    [("cuDNN is unavailable: libcudnn.so.9: No such file", "pip install"), ("Failed to allocate memory", "--tile")],
+)
+def test_a_failed_run_of_onnx_runtime_gets_the_advice_that_fits(failure, advice):
+    with pytest.raises(BackendError, match=advice), ort._explained("Pass a smaller --tile."):
+        raise RuntimeError(failure)

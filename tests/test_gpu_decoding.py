@@ -4,15 +4,32 @@ import ctypes
 import importlib.metadata
 import re
 import shutil
+import threading
 
 import numpy as np
 import pytest
+import simplejpeg
 import tifffile
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
 from support import damage_tile, write_tiff
 
 import multivstain
 from multivstain.errors import SlideError
-from multivstain.runtime.backends import driver, nvjpeg
+from multivstain.geometry import Rect
+from multivstain.runtime.backends import choice, driver, nvjpeg
+from multivstain.runtime.backends.torch_sampling import sampled
+from multivstain.runtime.model import Model
+from multivstain.runtime.model_file import ModelFile
+from multivstain.runtime.reading import Reader
+from multivstain.slides.raster import read, read_mirrored_into
+from multivstain.slides.readers import jpeg_tiles
+from multivstain.slides.readers.jpeg_check import all_sound
+from multivstain.slides.resample import Reduced, as_model_input, resampled
+from multivstain.slides.sampling import recipe_of
+from multivstain.slides.slide import Slide
 from multivstain.slides.synthetic import generate_section
 
 
@@ -28,13 +45,13 @@ def large_slide(rgb, folder):
 
 @pytest.fixture
 def stain(model, tmp_path, monkeypatch):
-    """With one feeder and no reading ahead, every window after the proof is the GPU's."""
-    monkeypatch.setattr("multivstain.runtime.pipeline._READ_AHEAD_BYTES", 0)
+    """With one feeder, and batches of any size, every window after the proof is the GPU's."""
+    monkeypatch.setattr("multivstain.runtime.reading.FEWEST_TILES", 1)
     monkeypatch.setattr("multivstain.runtime.pipeline._SPARE_ON_GPU", -3)
 
-    def run(slide, backend="cuda", **options):
+    def run(slide, backend="cuda", model=model.path, **options):
         result = multivstain.stain(
-            slide, model.path, tmp_path / "a.tif", backend=backend, tile=768, overwrite=True, **options
+            slide, model, tmp_path / "a.tif", backend=backend, tile=768, overwrite=True, **options
         )
         return result.decoder, tifffile.imread(result)
 
@@ -89,8 +106,69 @@ def test_damage_that_the_gpu_would_not_notice_is_still_an_error(gpu, stain, larg
     assert gpu.jpeg.batches_decoded
 
 
-def test_a_resampled_slide_is_decoded_on_the_cpu(gpu, stain, large_slide):
+def test_only_torch_resamples_on_the_gpu(gpu, stain, large_slide):
     assert (stain(large_slide, mpp=0.2)[0], gpu.jpeg.batches_decoded) == ("cpu", 0)
+
+
+def demo():
+    """In float32, since a CPU is slow at float16."""
+    file = multivstain.load_model("demo").file
+    return Model(ModelFile(file.path, file.graph, replace(file.card, float16_safe=False)))
+
+
+@pytest.mark.parametrize("mpp", [0.25, 0.5, 0.35])
+def test_the_shipped_model_is_decoded_on_the_gpu_at_any_magnification(gpu, stain, rgb, tmp_path, mpp):
+    slide = write_tiff(tmp_path / "s.tif", rgb[:1901, :1703], mpp, compression="jpeg")
+    (decoder, on_gpu), (_, on_cpu) = (stain(slide, "torch", demo(), decode=decode) for decode in ("auto", "cpu"))
+    assert decoder == "gpu"
+    assert np.percentile(np.abs(on_gpu.astype(int) - on_cpu), 99) <= 1
+
+
+def test_ndpi_reaches_the_gpu(gpu, stain, data, monkeypatch):
+    monkeypatch.setattr("multivstain.runtime.reading._LEAST_DEVIATION", 0)
+    options = {"mpp": 0.25, "skip_stain_check": True, "tissue": "all"}
+    slide = data / "slides/test3-DAPI-2-387.ndpi"
+    (decoder, on_gpu), (_, on_cpu) = (
+        stain(slide, model=demo(), backend="torch", decode=d, **options) for d in ("auto", "cpu")
+    )
+    assert decoder == "gpu"
+    assert np.percentile(np.abs(on_gpu.astype(int) - on_cpu), 99) <= 1
+
+
+@given(mpp=st.floats(0.17, 1.2), left=st.integers(-300, 300), top=st.integers(-300, 300), side=st.integers(1, 400))
+def test_sampling_in_torch_equals_the_cpus_reading(odd_slide, mpp, left, top, side):
+    with Slide(odd_slide, mpp=mpp) as slide:
+        view, rect = resampled(slide.levels[0], (0.5, 0.5)), Rect.sized(side, side + 7).moved(left, top)
+        read_mirrored_into(view, rect, expected := np.empty((*rect.shape, 3), np.uint8))
+        recipe = recipe_of(view)
+        source, sampling = torch.from_numpy(read(recipe.tiles, recipe.source_of(rect))), recipe.sampling_of(rect)
+    found = sampled(source, sampling) if sampling else source
+    assert np.abs(found.numpy().astype(int) - expected).max() <= 3
+
+
+@pytest.fixture(scope="module")
+def odd_slide(rgb, folder):
+    return write_tiff(folder / "odd.tif", rgb[:701, :555], compression="jpeg")
+
+
+@given(place=st.floats(0, 1), length=st.integers(1, 300), garbage=st.binary(max_size=40), which=st.integers(0, 9))
+def test_checking_tiles_together_is_as_strict_as_one_by_one(rgb, place, length, garbage, which):
+    jpegs = [simplejpeg.encode_jpeg(rgb[:64, 64 * i : 64 * i + 64].copy(), colorsubsampling="420") for i in range(10)]
+    assert all_sound(jpegs, Rect.sized(64, 64))
+    start = int(place * len(jpegs[which]))
+    jpegs[which] = jpegs[which][:start] + garbage + jpegs[which][start + length :]
+    if all_sound(jpegs, Rect.sized(64, 64)):
+        assert simplejpeg.decode_jpeg(jpegs[which], strict=True).shape == (64, 64, 3)
+
+
+def test_tiles_are_checked_while_the_back_end_starts(gpu, stain, large_slide, monkeypatch):
+    checked, ahead = [], threading.Event()
+    work_ahead, start = Reader.work_ahead, choice.start
+    monkeypatch.setattr(jpeg_tiles, "all_sound", lambda jpegs, _: not checked.extend([ahead.is_set()] * len(jpegs)))
+    monkeypatch.setattr(Reader, "work_ahead", lambda *given, **named: (work_ahead(*given, **named), ahead.set()))
+    monkeypatch.setattr(choice, "start", lambda *given: ahead.wait(60) and start(*given))
+    assert stain(large_slide)[0] == "gpu"
+    assert checked == [False] * 11 * 15
 
 
 def header(package, name):
@@ -129,3 +207,12 @@ def test_structures_and_constants_match_the_headers():
     for name, value in nvjpeg.CONSTANTS.items():
         assert eval(re.search(rf"{name}[\s=]+([\d<]+)", text)[1]) == value
     assert nvjpeg.library().nvjpegDecodeBatched.argtypes
+
+
+def test_decoding_at_half_size_equals_halving_up_to_an_odd_edge(odd_slide):
+    with Slide(odd_slide) as slide:
+        half = as_model_input(slide.levels[0], multivstain.load_model("demo").card.geometry)
+        found, expected = (read(view, view.extent).astype(int) for view in (half, Reduced(slide.levels[0], 2)))
+    assert isinstance(half, jpeg_tiles.Halved)
+    assert np.abs(found - expected).mean() < 1.5
+    assert np.abs(found - expected).max() < 30

@@ -4,7 +4,8 @@ import pytest
 import torch
 from support import random_checkpoint
 
-from multivstain.train.translator import Translator
+from multivstain.train.team import joined_team
+from multivstain.train.translator import Translator, mirrored_channels_last
 
 
 @torch.no_grad()
@@ -26,3 +27,16 @@ def test_the_residual_network_sees_nearly_all_of_its_context_and_no_further(mpp)
     seen = image.grad.abs().sum((0, 1, 2)).nonzero()
     assert 0.75 < (448 - seen.min()) / geometry.context_before <= 1
     assert 0.75 < (seen.max() + 1 - 512) / geometry.context_after <= 1
+
+
+def test_the_gpus_way_of_mirroring_equals_torchs_and_stays_channels_last():
+    x = torch.rand(2, 5, 6, 7).contiguous(memory_format=torch.channels_last)
+    mirrored = mirrored_channels_last(x)
+    assert torch.equal(mirrored, torch.nn.functional.pad(x, (1, 1, 1, 1), "reflect"))
+    assert mirrored.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_training_leaves_cudnns_flag_as_it_was():
+    with joined_team():
+        assert torch.backends.cudnn.benchmark
+    assert not torch.backends.cudnn.benchmark

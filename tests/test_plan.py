@@ -53,3 +53,14 @@ def test_feathering_weights_sum_to_one(mask, tile, blend):
             canvas.add(window, np.full((1, *window.shape), 0.5, np.float32))
         result[block.rect.slices] = canvas.finished(mask)[0]
     assert np.abs(result - 0.5 * mask.pixels(mask.extent)).max() < 1e-6
+
+
+@given(mask=masks(), tile=st.integers(1, 9000))
+def test_a_gpus_windows_have_three_sides_and_still_cover_the_tissue(mask, tile):
+    layout, covered = Layout(GEOMETRY, Layout.choose(GEOMETRY, tile=tile).step, 0, True), ~mask.pixels(mask.extent)
+    windows = [(window, block.rect) for block in layout.blocks(mask) for window in block.windows]
+    for window, block in windows:
+        covered[(window & block).slices] = True
+        assert np.less_equal(window.shape, layout.largest_window(mask.extent).shape).all()
+    assert covered.all()
+    assert len({side for window, _ in windows for side in window.shape}) <= 3

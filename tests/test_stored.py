@@ -11,6 +11,7 @@ from multivstain.export.exporting import export
 from multivstain.slides.appearance import features_of_region
 from multivstain.slides.images import read_multiplex
 from multivstain.slides.slide import read_rgb
+from multivstain.train.checkpoint import load_checkpoint
 
 
 @pytest.mark.parametrize("stored", sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name)
@@ -50,7 +51,15 @@ def test_format_3_keeps_colour_scanners_appearance_and_the_outline():
     np.testing.assert_allclose(features[0, 0], np.load(stored / "features.npy"), atol=0.01)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+def test_format_4_keeps_the_teacher_and_the_pixel_size_that_the_network_reads():
+    stored = Path(__file__).parent / "stored/format-4"
+    card = multivstain.load_model(stored / "model.onnx").card
+    assert (card.teacher.name, card.teacher.agreement, card.training.slide_hashes) == ("t.onnx", {"DNA": 0.9}, ("ab",))
+    assert card.geometry.input_mpp == load_checkpoint(stored / "checkpoint.pt").shape.input_mpp == 0.5
+    assert read_multiplex(stored / "prepared.ome.tif").markers == card.markers
+
+
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_every_stored_stain_can_be_analysed(version, tmp_path):
     stored = Path(__file__).parent / f"stored/format-{version}"
     assert multivstain.analyze(stored / "stain.ome.tif", stored / "slide.tiff", tmp_path).cells > 5

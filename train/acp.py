@@ -15,6 +15,7 @@ SCALE = 10 / POSITIONS
 _EMBEDDING = 256
 # The encoder's activations for this many pixels take about 1.3 GB in bfloat16.
 _PIXELS_AT_ONCE = 20 * 256**2
+_SMALL_GPU_BYTES = 8 * 2**30
 
 
 def adaptive_nce(anchors: Tensor, positives: Tensor, valid: Tensor, ramp: float) -> Tensor:
@@ -52,7 +53,7 @@ class Acp:
         fake, real = (x.detach().flatten(0, 1)[:, None] for x in (predicted, true))
         chosen = torch.randperm(len(fake), generator=random, device=fake.device)[: images or None]
         loss, gradient = fake.new_zeros(()), torch.zeros_like(fake)
-        for part in chosen.split(max(1, _PIXELS_AT_ONCE // pixels)):
+        for part in chosen.split(max(1, _pixels_at_once(fake.device) // pixels)):
             anchor = fake[part].requires_grad_()
             share = self._of_each(anchor, real[part], mask[part // markers], ramp, random).sum() / len(chosen)
             share.backward()
@@ -75,6 +76,13 @@ class Acp:
             anchors, positives = (functional.normalize(embedding.float(), dim=2) for embedding in embeddings)
             layers.append(adaptive_nce(anchors, positives, inside.gather(1, positions) > 0, ramp))
         return torch.stack(layers).mean(0)
+
+
+def _pixels_at_once(device: torch.device) -> int:
+    """Each pass is hundreds of small operations, so a large GPU makes few."""
+    if device.type != "cuda":
+        return _PIXELS_AT_ONCE
+    return _PIXELS_AT_ONCE * max(1, int(torch.cuda.get_device_properties(device).total_memory) // _SMALL_GPU_BYTES)
 
 
 def _at(maps: Tensor, positions: Tensor) -> Tensor:

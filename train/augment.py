@@ -6,10 +6,12 @@ The host cuts squares out of the stored examples, and compresses some. All else 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -148,6 +150,12 @@ class Batches:
         return _noisy(he, strength, random) if random.random() < _NOISY_SHARE else he, protein
 
 
+def _beside(image: Tensor, values: NDArray[Any]) -> Tensor:
+    """In the image's type, on its device. A copy from memory that is not pinned would wait for all queued work."""
+    tensor = torch.from_numpy(values).to(image.dtype)
+    return tensor.pin_memory().to(image.device, non_blocking=True) if image.is_cuda else tensor
+
+
 def _warped(image: Tensor, cut: Cut, side: int, mode: str) -> Tensor:
     across = (torch.arange(side, device=image.device) * 2 + 1 - side) * (cut.share / side)
     x, y, cos, sin = across[None], across[:, None], math.cos(cut.angle), math.sin(cut.angle)
@@ -189,7 +197,7 @@ def with_glass(he: Tensor, protein: Tensor, random: np.random.Generator) -> Crop
     angle, across = random.uniform(0, 2 * math.pi), np.linspace(-1, 1, len(protein))
     tissue = np.add.outer(across * math.sin(angle), across * math.cos(angle))[..., None] < random.uniform(-2, 0.6)
     light = random.uniform(*_GLASS_LIGHT, 3) + random.normal(0, random.uniform(0, _GLASS_GRAIN), tissue.shape)
-    kept, glass = (torch.from_numpy(array).to(he) for array in (tissue, light))
+    kept, glass = (_beside(he, array) for array in (tissue, light))
     return torch.lerp(_resized(glass, len(he)), he, _resized(kept, len(he))), protein * kept
 
 
@@ -198,7 +206,7 @@ def patched(crop: Crop, other: Crop, random: np.random.Generator) -> Crop:
     (he, protein), (other_he, other_protein) = crop, other
     across, (x, y) = np.linspace(-1, 1, len(protein)), random.uniform(-1, 1, 2)
     disc = np.hypot(across - x, across[:, None] - y)[..., None] < random.uniform(*_PATCH_RADII)
-    inside = torch.from_numpy(disc).to(he)
+    inside = _beside(he, disc)
     return torch.lerp(he, other_he, _resized(inside, len(he))), torch.lerp(protein, other_protein, inside)
 
 
@@ -207,13 +215,13 @@ def restained(he: Tensor, strength: float, random: np.random.Generator) -> Tenso
     dyes = math.exp(strength * random.uniform(*np.log(_DYE_STRENGTH)))
     mixing = dyes * (np.eye(3) + strength * random.normal(0, _HUE_MIXING, (3, 3)))
     glass = strength * (random.normal(0, _GLASS_ABSORBANCE) + random.normal(0, 0.02, 3))
-    shift, matrix = (torch.from_numpy(array).to(he) for array in (glass, mixing))
+    shift, matrix = (_beside(he, array) for array in (glass, mixing))
     return torch.addmm(shift, he.reshape(-1, 3).clamp(min=1 / 255).log_(), matrix).exp_().clamp_(max=1).view(he.shape)
 
 
 def recoloured(he: Tensor, colouring: Colouring) -> Tensor:
     """`Colouring.apply`, on the training device, for height × width × 3 in 0 to 1."""
-    glass, mixing = (torch.from_numpy(array).to(he) for array in (colouring.glass, colouring.mixing))
+    glass, mixing = (_beside(he, array) for array in (colouring.glass, colouring.mixing))
     absorbed = he.reshape(-1, 3).clamp(1 / 255, 1 - 1e-6).log_().neg_()
     # A power by way of the logarithm is several times as fast.
     curved = absorbed.log_().mul_(colouring.gamma).exp_()

@@ -17,6 +17,7 @@ from multivstain.errors import MvsError
 from multivstain.files import PathLike
 from multivstain.geometry import round_up
 from multivstain.pairs import Pair, read_pairs
+from multivstain.runtime.backends.torch_lanes import is_out_of_memory
 from multivstain.runtime.cohort.listing import Entry, list_slides
 from multivstain.runtime.model import load_model
 from multivstain.slides.pair_images import DOWNSCALE
@@ -85,7 +86,9 @@ def train(
             run.train(team.once(lambda: run.read(splits, unlabelled)), note, overwrite=overwrite)
     except OSError as error:
         raise MvsError(f"Cannot train in {out}: {error}.\nFree some space, or choose another folder.") from error
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise MvsError("The GPU ran out of memory.\nLower --batch or --crop.") from error
     kept = load_checkpoint(folder.best).card
     return Trained(

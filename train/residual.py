@@ -11,7 +11,7 @@ from multivstain.card import Geometry
 from multivstain.geometry import round_up
 from multivstain.train.backbones import Backbone, FeatureMaps
 from multivstain.train.settings import Head
-from multivstain.train.translator import GEOMETRY, Output
+from multivstain.train.translator import GEOMETRY, Output, doubled
 
 # Finer detail is mostly noise, and a 20x scan has none.
 MPP = 0.5
@@ -63,7 +63,7 @@ class Ascent(nn.Module):
         self.narrowing, self.mixing = Normed(inputs, outputs, 1), Normed(outputs, outputs, 3)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
-        y: Tensor = self.mixing(functional.interpolate(self.narrowing(x), scale_factor=2).add_(skip))
+        y: Tensor = self.mixing(doubled(self.narrowing(x)).add_(skip))
         return y.relu_()
 
 

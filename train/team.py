@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -64,12 +64,13 @@ def joined_team() -> Iterator[Team]:
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
+    with ExitStack() as stack:
+        # The flag is the whole process's, and staining after training must not inherit it.
+        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         torch.backends.cudnn.benchmark = True
-    if not distributed.is_available() or not distributed.is_torchelastic_launched():
-        yield Team(device)
-        return
-    distributed.init_process_group("nccl" if on_gpu else "gloo", timeout=_PATIENCE)
-    try:
+        if not distributed.is_available() or not distributed.is_torchelastic_launched():
+            yield Team(device)
+            return
+        distributed.init_process_group("nccl" if on_gpu else "gloo", timeout=_PATIENCE)
+        stack.callback(distributed.destroy_process_group)
         yield Team(device, distributed.get_rank(), distributed.get_world_size())
-    finally:
-        distributed.destroy_process_group()

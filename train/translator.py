@@ -1,5 +1,7 @@
 """The translator: a U-Net from H&E to all markers at a quarter of the resolution."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -25,12 +27,27 @@ GEOMETRY = Geometry(
 )
 
 
+class _Mirroring(nn.Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cuda:
+            return super().forward(x)
+        return functional.conv2d(mirrored_channels_last(x), self.weight, self.bias, self.stride)
+
+
 def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, stride, padding=1, padding_mode="reflect")
+    return _Mirroring(inputs, outputs, 3, stride, padding=1, padding_mode="reflect")
 
 
-def _doubled(x: Tensor) -> Tensor:
-    return functional.interpolate(x, scale_factor=2)
+def mirrored_channels_last(x: Tensor) -> Tensor:
+    """By one pixel. CUDA's padding of an image leaves channels-last memory, so the channels pose as a third side."""
+    with torch.autocast(x.device.type, enabled=False):
+        return functional.pad(x.permute(0, 2, 3, 1)[:, None], (0, 0, 1, 1, 1, 1), "reflect")[:, 0].permute(0, 3, 1, 2)
+
+
+def doubled(x: Tensor) -> Tensor:
+    """CUDA's autocast would do this in float32, with a copy on each side."""
+    with torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext():
+        return functional.interpolate(x, scale_factor=2)
 
 
 class Down(nn.Module):
@@ -50,7 +67,7 @@ class Up(nn.Module):
         self.norm = nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.leaky_relu(self.norm(self.conv(_doubled(x))), LEAK, inplace=True)
+        return functional.leaky_relu(self.norm(self.conv(doubled(x))), LEAK, inplace=True)
 
 
 class Output(nn.Module):
@@ -90,13 +107,13 @@ class Translator(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         """The markers at 1/4 scale."""
-        y: Tensor = self.output(_doubled(self._decoder_inputs(image)[-1]))
+        y: Tensor = self.output(doubled(self._decoder_inputs(image)[-1]))
         return y
 
     def pyramid(self, image: Tensor) -> list[Tensor]:
         """The markers at 1/64, 1/16 and 1/4 scale, for losses that judge several scales."""
         heads = [*self.coarse_outputs, self.output]
-        return [head(_doubled(x)) for head, x in zip(heads, self._decoder_inputs(image)[::2], strict=True)]
+        return [head(doubled(x)) for head, x in zip(heads, self._decoder_inputs(image)[::2], strict=True)]
 
     def _decoder_inputs(self, image: Tensor) -> list[Tensor]:
         x, skips = image, []

@@ -44,7 +44,7 @@ def _torch(request: Request, named: bool) -> Backend:
 
 def _make_context(index: int) -> None:
     # Whatever fails here fails again, and is reported, in the back end.
-    with suppress(BackendError):
+    with suppress(BackendError, OSError):
         driver.DriverDevice(index)
 
 
@@ -124,7 +124,7 @@ def largest_tile(model: ModelFile, gpus: Sequence[driver.Gpu]) -> int:
     if not gpus or model.card.geometry.fixed_side:
         return DEFAULT_TILE
     budget = _USABLE_SHARE * min(gpu.memory_bytes for gpu in gpus) / LANES_PER_GPU
-    # Beside the window that it has captured, a torch lane may hold a smaller one.
+    # Beside the memory of its graphs, a torch lane holds as much again for a shape's first window.
     per_pixel = 2 * _bytes_per_pixel(model)
     side = math.isqrt(int(budget / per_pixel)) - model.card.geometry.context
     return min(DEFAULT_TILE, max(side // _TILE_STEP * _TILE_STEP, _TILE_STEP // 2))
@@ -132,11 +132,17 @@ def largest_tile(model: ModelFile, gpus: Sequence[driver.Gpu]) -> int:
 
 @lru_cache(maxsize=1)
 def _bytes_per_pixel(model: ModelFile) -> float:
-    """All of a window's tensors together, as if no memory were reused."""
+    """A window, and its tensors that are alive together at the worst moment."""
     half = model.card.float16_safe
     graph, side = typed(model.graph, half=half), DEFAULT_TILE + model.card.geometry.context
     for dimension in graph.graph.input[0].type.tensor_type.shape.dim[1:3]:
         dimension.dim_value = side
     tensors = onnx.shape_inference.infer_shapes(graph).graph.value_info
-    elements = sum(math.prod(d.dim_value for d in tensor.type.tensor_type.shape.dim) for tensor in tensors)
-    return 3 + elements * (2 if half else 4) / side**2
+    sizes = {each.name: math.prod(d.dim_value for d in each.type.tensor_type.shape.dim) for each in tensors}
+    last_use = {name: index for index, node in enumerate(graph.graph.node) for name in node.input}
+    alive = most = 0
+    for index, node in enumerate(graph.graph.node):
+        alive += sum(sizes.get(name, 0) for name in node.output)
+        most = max(most, alive)
+        alive -= sum(sizes.get(name, 0) for name in set(node.input) if last_use[name] == index)
+    return 3 + most * (2 if half else 4) / side**2

@@ -18,6 +18,8 @@ from multivstain.runtime.backends.graph import prepared
 from multivstain.runtime.backends.interface import Request
 
 INSTALL = 'pip install ".[tensorrt]"'
+# For each lane. Unlimited, one layer may claim all of the card.
+_WORKSPACE_BYTES = 2**30
 
 log = logging.getLogger(__name__)
 
@@ -128,6 +130,7 @@ def _plan(request: Request) -> bytes:
     profile.set_shape(network.get_input(0).name, (1, least, least, 3), most, most)
     config = builder.create_builder_config()
     config.add_optimization_profile(profile)
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, _WORKSPACE_BYTES)
     if not card.float16_safe:
         # TensorFloat-32 rounds as coarsely as the float16 that export found unsafe.
         config.clear_flag(trt.BuilderFlag.TF32)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from multivstain.runtime.backends.graph import Tail
 from multivstain.runtime.model_file import ModelFile
 from multivstain.slides.raster import Rgb
+from multivstain.slides.sampling import Sampling
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,19 @@ class Request:
 
 
 class Undecoded(Protocol):
-    """A window that is still compressed."""
+    """A window that is still compressed. Any `sampling` makes it from the pixels of `decoded_shape`."""
 
     @property
     def shape(self) -> tuple[int, int, int]: ...
 
+    @property
+    def decoded_shape(self) -> tuple[int, int, int]: ...
+
+    @property
+    def sampling(self) -> Sampling | None: ...
+
     def decode_to(self, address: int, gpu: int, stream: int) -> None:
-        """Queue on `stream` the writing of its height × width × 3 bytes to `address`."""
+        """Queue on `stream` the writing of the decoded bytes to `address`."""
 
 
 Window = Rgb | Undecoded
@@ -45,6 +52,12 @@ class Lane(Protocol):
         """Stain height × width × 3 into markers × h × w, and return the checksum. Arrays are contiguous."""
 
 
+@runtime_checkable
+class GpuLane(Lane, Protocol):
+    def decoded(self, window: Undecoded) -> Rgb:
+        """The pixels that `run` would give to the network."""
+
+
 class Backend(Protocol):
     """Failures are raised as BackendError."""
 
@@ -56,7 +69,11 @@ class Backend(Protocol):
 
     @property
     def gpus(self) -> Sequence[int]:
-        """The GPUs that it runs on. Only lanes on a GPU are given undecoded windows."""
+        """The GPUs that it runs on, and that its first lanes are on, in turn. Only those take undecoded windows."""
+
+    @property
+    def resamples(self) -> bool:
+        """Whether its lanes take undecoded windows that have a sampling."""
 
     def host_bytes(self, count: int) -> NDArray[np.uint8]:
         """Memory for windows and results, of the kind that the lanes copy fastest."""

@@ -14,6 +14,10 @@ from multivstain.errors import BackendError
 from multivstain.geometry import Rect
 from multivstain.runtime.backends.driver import DriverDevice, copy_rows
 from multivstain.runtime.backends.streams import Buffer
+from multivstain.slides.sampling import Sampling
+
+# A smaller batch is decoded by one thread of the CPU, while its lane waits.
+FEWEST_TILES = 51
 
 CONSTANTS = {
     "NVJPEG_BACKEND_GPU_HYBRID": 2,
@@ -46,6 +50,7 @@ class Mosaic:
     columns: int
     ycbcr: bool
     wanted: Rect
+    interpolates_chroma: bool = True
 
 
 @cache
@@ -73,12 +78,12 @@ def _destroy(handle: c_void_p, state: c_void_p) -> None:
 class Decoder:
     """Serves one stream, which must be idle when `decode` is called, and keep the mosaic alive until it is again."""
 
-    def __init__(self, gpu: int) -> None:
+    def __init__(self, gpu: int, *, interpolates_chroma: bool) -> None:
         self.device = DriverDevice(gpu)
         self._tiles, self._batch = Buffer(self.device), (0, 0)
         self._handle, self._state = handle, state = c_void_p(), c_void_p()
-        # Interpolating the chroma is what the CPU decoder does.
-        backend, flags = CONSTANTS["NVJPEG_BACKEND_GPU_HYBRID"], CONSTANTS["NVJPEG_FLAGS_UPSAMPLING_WITH_INTERPOLATION"]
+        backend = CONSTANTS["NVJPEG_BACKEND_GPU_HYBRID"]
+        flags = CONSTANTS["NVJPEG_FLAGS_UPSAMPLING_WITH_INTERPOLATION"] if interpolates_chroma else 0
         with self.device.current():
             _call("nvjpegCreateEx", backend, None, None, flags, byref(handle))
             _call("nvjpegJpegStateCreate", handle, byref(state))
@@ -107,3 +112,35 @@ class Decoder:
             copy_rows(
                 address, corner, source_pitch=pitch, row_bytes=3 * wanted.width, rows=wanted.height, stream=stream
             )
+
+
+class Decoders:
+    """One for each stream and kind of work. They are slow to make, so they outlive a slide."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[int, int, bool], Decoder] = {}
+
+    def decode(self, mosaic: Mosaic, address: int, gpu: int, stream: int) -> None:
+        if (key := (gpu, stream, mosaic.interpolates_chroma)) not in self._made:
+            self._made[key] = Decoder(gpu, interpolates_chroma=mosaic.interpolates_chroma)
+        self._made[key].decode(mosaic, address, stream)
+
+
+@dataclass(frozen=True)
+class Compressed:
+    """A window that a lane is to decode."""
+
+    mosaic: Mosaic
+    sampling: Sampling | None
+    decoders: Decoders
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (len(self.sampling.rows), len(self.sampling.columns), 3) if self.sampling else self.decoded_shape
+
+    @property
+    def decoded_shape(self) -> tuple[int, int, int]:
+        return *self.mosaic.wanted.shape, 3
+
+    def decode_to(self, address: int, gpu: int, stream: int) -> None:
+        self.decoders.decode(self.mosaic, address, gpu, stream)

@@ -1,6 +1,8 @@
 """The `cpu` and `cuda` back ends: ONNX Runtime."""
 
+import logging
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -29,10 +31,13 @@ import onnxruntime
 
 onnxruntime.disable_telemetry_events()
 
+_INSTALL = 'Install the CUDA libraries: pip install ".[gpu]"'
 _CUDA = "CUDAExecutionProvider"
 # Shuffles, slices and joins run on one thread, so cores are better spent on several windows than all on one.
 # Each window in flight takes half a gigabyte, which keeps the number small.
 _CPU_LANES, _CPU_LANES_ON_MANY_CORES, _MANY_CORES = 4, 8, 12
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -42,14 +47,25 @@ def _explained(fix: str) -> Iterator[None]:
     except BackendError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no other base.
+        # These libraries are loaded at the first convolution, long after the session was made.
+        fix = (
+            _INSTALL if re.search(r"(?i)(cudnn|cublas).*(unavailable|not found|load|No such file)", str(error)) else fix
+        )
         raise BackendError(f"ONNX Runtime failed: {error}\n{fix}") from error
 
 
 def _session(
-    model: onnx.ModelProto, threads: int, folder: Path | None, provider: str, **provider_options: object
+    model: onnx.ModelProto,
+    threads: int,
+    folder: Path | None,
+    provider: str,
+    *,
+    whole: bool = False,
+    **provider_options: object,
 ) -> Any:
-    """`folder` holds the weights that are not in the graph."""
+    """`folder` holds the weights that are not in the graph. With `whole`, `provider` must run every node."""
     options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(whole)))
     if folder:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     options.intra_op_num_threads = threads
@@ -68,11 +84,14 @@ def cpu_session(model: onnx.ModelProto, threads: int, folder: Path | None = None
 
 def _run(session: Any, device: tuple[str, int], dtype: np.dtype[Any], at: Addresses) -> None:
     binding = session.io_binding()
+    options = onnxruntime.RunOptions()
+    # Its own wait spins on a core. The lane sleeps on an event instead.
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
     with _explained("If memory ran out, pass a smaller --tile."):
         binding.bind_input(session.get_inputs()[0].name, *device, np.uint8, at.window_shape, at.window)
         binding.bind_output(STAIN, *device, dtype, at.stain_shape, at.stain)
         binding.bind_output(CHECKSUM, *device, np.float32, (), at.checksum)
-        session.run_with_iobinding(binding)
+        session.run_with_iobinding(binding, options)
 
 
 class OrtCpu:
@@ -80,6 +99,7 @@ class OrtCpu:
 
     name = "cpu"
     gpus = ()
+    resamples = False
 
     def __init__(self, request: Request) -> None:
         graph, cores = prepared(request.model.graph, request.tail, half=False), usable_cores()
@@ -113,37 +133,52 @@ class _CpuLane:
 class OrtCuda:
     """One session for each lane, bound to that lane's stream and buffers."""
 
+    resamples = False
+
     def __init__(self, request: Request) -> None:
-        fix = 'Install the CUDA libraries: pip install ".[gpu]"'
         if _CUDA not in onnxruntime.get_available_providers():
-            raise BackendError(f"This build of ONNX Runtime has no CUDA support.\n{fix}")
+            raise BackendError(f"This build of ONNX Runtime has no CUDA support.\n{_INSTALL}")
         self.name, self.gpus = gpu_name("cuda", request), request.devices
-        graph = prepared(request.model.graph, request.tail, half=request.model.card.float16_safe)
-
-        def launcher(gpu: int, stream: int) -> Launch:
-            session = _session(
-                graph,
-                1,
-                request.model.weights_folder,
-                _CUDA,
-                device_id=gpu,
-                user_compute_stream=stream,
-                prefer_nhwc=1,
-                # Timing every kernel anew for each window shape would cost more than it saves.
-                cudnn_conv_algo_search="HEURISTIC",
-                arena_extend_strategy="kSameAsRequested",
-                use_tf32=0,
-            )
-            # Without its libraries, ONNX Runtime takes the CPU and says nothing.
-            if _CUDA not in session.get_providers():
-                raise BackendError(f"ONNX Runtime cannot load CUDA and cuDNN.\n{fix}")
-            return partial(_run, session, ("cuda", gpu), request.tail.dtype)
-
+        self._request, self._is_whole = request, True
+        self._graph = prepared(request.model.graph, request.tail, half=request.model.card.float16_safe)
         devices = [DriverDevice(index) for index in request.devices]
         self.host_bytes = devices[0].host_bytes
         # It prints what it cannot find, and standard output is for results alone.
-        with _explained(fix), redirect_stdout(sys.stderr):
+        with _explained(_INSTALL), redirect_stdout(sys.stderr):
             onnxruntime.preload_dlls()
             self.lanes: Sequence[Lane] = [
-                StreamLane(device, partial(launcher, device.index)) for _ in range(LANES_PER_GPU) for device in devices
+                StreamLane(device, partial(self._launcher, device.index))
+                for _ in range(LANES_PER_GPU)
+                for device in devices
             ]
+        if not self._is_whole:
+            log.warning("Some of this model's operators run on the CPU, since CUDA lacks them. That may be slow.")
+
+    def _launcher(self, gpu: int, stream: int) -> Launch:
+        try:
+            session = self._session(gpu, stream)
+        except Exception:  # If it was not for an operator, it fails again.
+            self._is_whole = False
+            session = self._session(gpu, stream)
+        # Without its libraries, ONNX Runtime takes the CPU and says nothing.
+        if _CUDA not in session.get_providers():
+            raise BackendError(f"ONNX Runtime cannot load CUDA and cuDNN.\n{_INSTALL}")
+        return partial(_run, session, ("cuda", gpu), self._request.tail.dtype)
+
+    def _session(self, gpu: int, stream: int) -> Any:
+        model = self._request.model
+        return _session(
+            self._graph,
+            1,
+            model.weights_folder,
+            _CUDA,
+            whole=self._is_whole,
+            device_id=gpu,
+            user_compute_stream=stream,
+            prefer_nhwc=1,
+            # Timing every kernel anew for each window shape would cost more than it saves.
+            cudnn_conv_algo_search="HEURISTIC",
+            arena_extend_strategy="kSameAsRequested",
+            # TensorFloat-32 rounds as coarsely as float16. Turning it off drops the tensor cores for both.
+            use_tf32=int(model.card.float16_safe),
+        )

@@ -4,36 +4,48 @@ import math
 import queue
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from numpy.typing import NDArray
 
-from multivstain.runtime.backends.interface import Backend, Lane, Request, Window
-from multivstain.runtime.backends.nvjpeg import Decoder
+from multivstain.runtime.backends.interface import Backend, GpuLane, Lane, Request, Undecoded, Window
+from multivstain.runtime.backends.nvjpeg import Decoders
 from multivstain.runtime.backends.reference import check_lanes
+from multivstain.slides.raster import Rgb
 
 
 class Runner:
     def __init__(self, backend: Backend, request: Request) -> None:
         self.backend, self.request = backend, request
-        # For each GPU and stream. They are slow to make, so they outlive a slide.
-        self.decoders: dict[tuple[int, int], Decoder] = {}
+        self.decoders = Decoders()
         self._checked = (0, 0)
-        self._preparing = threading.Lock()
+        self._gathering = threading.Lock()
         self._free: queue.SimpleQueue[Lane] = queue.SimpleQueue()
         for lane in backend.lanes:
             self._free.put(lane)
 
     def prepare(self, shape: tuple[int, int]) -> None:
         """Check the lanes on a window of `shape`, unless they have passed on one at least as large."""
-        with self._preparing:
-            if math.prod(shape) <= math.prod(self._checked):
-                return
+        if math.prod(shape) <= math.prod(self._checked):
+            return
+        with self._all_lanes():
+            self._checked = (0, 0)
+            check_lanes(self.backend, self.request.model.card, self.request.tail, shape)
+            self._checked = shape
+
+    def decoded_by_each_gpu(self, window: Undecoded) -> list[Rgb]:
+        lanes = self.backend.lanes[: len(self.backend.gpus)]
+        with self._all_lanes():
+            return [lane.decoded(window) for lane in lanes if isinstance(lane, GpuLane)]
+
+    @contextmanager
+    def _all_lanes(self) -> Iterator[None]:
+        with self._gathering:
             held = [self._free.get() for _ in self.backend.lanes]
             try:
-                self._checked = (0, 0)
-                check_lanes(self.backend, self.request.model.card, self.request.tail, shape)
-                self._checked = shape
+                yield
             finally:
                 for lane in held:
                     self._free.put(lane)

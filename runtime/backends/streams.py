@@ -11,7 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from multivstain.runtime.backends.interface import Window
+from multivstain.runtime.backends.interface import Undecoded, Window
+from multivstain.slides.raster import Rgb
 
 
 class Stream(Protocol):
@@ -126,6 +127,14 @@ class StreamLane:
             self._stream.download(out, at.stain)
             self._stream.download(self._host_checksum, at.checksum)
         return float(self._host_checksum[0])
+
+    def decoded(self, window: Undecoded) -> Rgb:
+        pixels = np.empty(window.shape, np.uint8)
+        with self._drained():
+            address = self._window.holding(pixels.nbytes)
+            window.decode_to(address, self._device.index, self._stream.handle)
+            self._stream.download(pixels, address)
+        return pixels
 
     @contextmanager
     def _drained(self) -> Iterator[None]:

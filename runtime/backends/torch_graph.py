@@ -24,7 +24,9 @@ def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, strides: lis
     top, left, bottom, right = pads
     if (top, left) != (bottom, right):
         x, top, left = functional.pad(x, (left, right, top, bottom)), 0, 0
-    return functional.conv2d(x, weight, bias, strides, (top, left))
+    # conv2d would follow global flags, which training sets for itself. TensorFloat-32 rounds as coarsely as float16.
+    flags = {"benchmark": False, "deterministic": False, "cudnn_enabled": True, "allow_tf32": x.dtype == torch.float16}
+    return torch._convolution(x, weight, bias, strides, (top, left), (1, 1), False, (0, 0), 1, **flags)
 
 
 def _slice(x: Tensor, starts: list[int], ends: list[int], axes: list[int]) -> Tensor:

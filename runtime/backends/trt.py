@@ -9,11 +9,13 @@ from multivstain.runtime.backends import engines
 from multivstain.runtime.backends.graph import CHECKSUM, STAIN
 from multivstain.runtime.backends.interface import LANES_PER_GPU, Lane, Request, gpu_name
 from multivstain.runtime.backends.pycuda_device import PycudaDevice
-from multivstain.runtime.backends.streams import Addresses, Launch, StreamLane
+from multivstain.runtime.backends.streams import Addresses, Buffer, Launch, StreamLane
 
 
 class TensorRt:
     """Without `may_build`, an engine that is absent, stale or damaged is an error instead of being built."""
+
+    resamples = False
 
     def __init__(self, request: Request, *, may_build: bool) -> None:
         if not may_build and not engines.any_exists(request):
@@ -22,7 +24,7 @@ class TensorRt:
         self._request, self._may_build = request, may_build
         devices = [PycudaDevice(index) for index in request.devices]
         self.host_bytes = devices[0].host_bytes
-        launchers = [partial(self._launcher, *self._load(device)) for device in devices]
+        launchers = [partial(self._launcher, device, *self._load(device)) for device in devices]
         self.lanes: Sequence[Lane] = [
             StreamLane(device, launcher)
             for _ in range(LANES_PER_GPU)
@@ -43,19 +45,24 @@ class TensorRt:
             )
         return runtime, engine
 
-    def _launcher(self, runtime: Any, engine: Any, stream: int) -> Launch:
-        if (context := engine.create_execution_context()) is None:
-            raise BackendError("TensorRT has no memory for the engine.\nPass a smaller --tile, such as 2048.")
+    def _launcher(self, device: PycudaDevice, runtime: Any, engine: Any, stream: int) -> Launch:
+        # Left to itself, each context takes memory for the largest window of the engine, whatever --tile is.
+        strategy = engines.tensorrt().ExecutionContextAllocationStrategy.USER_MANAGED
+        if (context := engine.create_execution_context(strategy)) is None:
+            raise BackendError("TensorRT cannot start the engine.\nChoose another --backend.")
+        input_name = self._request.model.graph.graph.input[0].name
         # The runtime and the engine have to outlive their contexts.
-        return partial(_launch, (runtime, engine, context), self._request.model.graph.graph.input[0].name, stream)
+        return partial(_launch, (runtime, engine, context), Buffer(device), input_name, stream)
 
 
-def _launch(held: tuple[Any, Any, Any], input_name: str, stream: int, at: Addresses) -> None:
+def _launch(held: tuple[Any, Any, Any], scratch: Buffer, input_name: str, stream: int, at: Addresses) -> None:
     context = held[-1]
+    refusal = BackendError(f"TensorRT refused a window of shape {at.window_shape}.\nChoose another --backend.")
+    if not context.set_input_shape(input_name, at.window_shape):
+        raise refusal
+    needed = max(1, context.update_device_memory_size_for_shapes())
+    context.set_device_memory(scratch.holding(needed), needed)
     addresses = {input_name: at.window, STAIN: at.stain, CHECKSUM: at.checksum}
-    if not (
-        context.set_input_shape(input_name, at.window_shape)
-        and all(context.set_tensor_address(name, address) for name, address in addresses.items())
-        and context.execute_async_v3(stream)
-    ):
-        raise BackendError(f"TensorRT refused a window of shape {at.window_shape}.\nChoose another --backend.")
+    is_bound = all(context.set_tensor_address(name, address) for name, address in addresses.items())
+    if not (is_bound and context.execute_async_v3(stream)):
+        raise refusal

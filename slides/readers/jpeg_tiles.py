@@ -1,16 +1,20 @@
 """Decoding a TIFF's JPEG tiles directly: OpenSlide's pixels, several times as fast."""
 
-from collections.abc import Sequence
+import itertools
+import threading
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import simplejpeg
 import tifffile
+from numpy.typing import NDArray
 
 from multivstain.errors import SlideError
 from multivstain.geometry import Rect, ceil_div
 from multivstain.slides.raster import Mpp, Raster, Rgb, Spread, in_turn, read
+from multivstain.slides.readers.jpeg_check import MOST_HEIGHT, all_sound
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 # An Adobe segment, less its last byte: 0 where the samples are RGB, 1 where they are YCbCr.
@@ -20,6 +24,10 @@ _COLOUR_SPACES = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
 _BAND = 200
 # JPEG can be decoded at an eighth of its size, which still reads every bit of it.
 _SMALLEST_SCALE = 8
+# For one worker, which takes about 20 ms over them.
+_CHECKED_PIXELS = 2**23
+# In bytes between two tiles. Reading over it is quicker than seeking.
+_MOST_GAP = 4096
 
 
 def with_direct_decoding(path: Path, levels: Sequence[Raster]) -> list[Raster]:
@@ -56,10 +64,10 @@ def _direct(path: Path, level: Raster, pages: Sequence[tifffile.TiffPage]) -> "J
     return tiles
 
 
-def _without_preamble(jpeg: bytes) -> bytes:
+def _without_preamble(jpeg: memoryview) -> memoryview:
     """What follows the start marker and the application segments, which may name a colour space."""
     start = len(_START)
-    while b"\xff\xe0" <= jpeg[start : start + 2] <= b"\xff\xef":
+    while b"\xff\xe0" <= bytes(jpeg[start : start + 2]) <= b"\xff\xef":
         start += 2 + int.from_bytes(jpeg[start + 2 : start + 4])
     return jpeg[start:]
 
@@ -74,11 +82,11 @@ class JpegTiles:
         self.ycbcr = ycbcr
         # An NDPI level is one JPEG image, and its "tiles" are the runs between restart markers.
         self.restart_intervals = page.jpegheader is not None
-        shared = _without_preamble(page.jpegheader or page.jpegtables or b"").removesuffix(_END)
+        shared = bytes(_without_preamble(memoryview(page.jpegheader or page.jpegtables or b""))).removesuffix(_END)
         self._header = _START + _ADOBE + bytes([self.ycbcr]) + shared
         shape = self.grid_of(self.extent).shape
-        self._offsets = np.array(page.dataoffsets, np.uint64).reshape(shape)
-        self._sizes = np.array(page.databytecounts, np.uint64).reshape(shape)
+        self._offsets = np.array(page.dataoffsets, np.uint64).astype(np.int64).reshape(shape)
+        self._sizes = np.array(page.databytecounts, np.uint64).astype(np.int64).reshape(shape)
         self._sound = np.zeros(shape, bool)
 
     def grid_of(self, rect: Rect) -> Rect:
@@ -89,7 +97,7 @@ class JpegTiles:
 
     def halved(self, fallback: Raster) -> Raster:
         """Decoded straight to half its size, which is less work. `fallback` is the same image, averaged down."""
-        return fallback if self.tile.width % 2 or self.tile.height % 2 else _Halved(self, fallback)
+        return fallback if self.tile.width % 2 or self.tile.height % 2 else Halved(self, fallback)
 
     def decode_into(self, rect: Rect, out: Rgb, spread: Spread, *, shrink: int, fallback: Raster) -> None:
         """`rect`, `out` and `fallback` are all of the image made `shrink` times smaller."""
@@ -97,7 +105,7 @@ class JpegTiles:
 
         def read_band(band: Rect) -> None:
             scratch = np.empty((*small.shape, 3), np.uint8)
-            for (column, row), jpeg in zip(band.points(), self._jpegs(band), strict=True):
+            for (column, row), jpeg in zip(band.points(), self._jpegs(self._numbers_in(band)), strict=True):
                 tile = Rect.cell(column, row, small.width, small.height)
                 part = tile & rect
                 if _decodes(jpeg, scratch) if shrink == 1 else _decodes_small(jpeg, self.tile, scratch):
@@ -110,50 +118,68 @@ class JpegTiles:
     def sound_jpegs(self, rect: Rect, spread: Spread) -> list[bytes] | None:
         """The tiles that `rect` touches as JPEG files, row by row, or None if any is missing or damaged.
 
-        This serves decoders that would not notice damage. Each tile is examined once.
+        This serves decoders that would not notice damage.
         """
+        grid = self.grid_of(rect)
+        self.check([rect], spread)
+        return self._jpegs(self._numbers_in(grid)) if self._sound[grid.slices].all() else None
 
-        def gather(band: Rect) -> list[bytes]:
-            scratch = np.empty((*self.tile.on_grid(_SMALLEST_SCALE).shape, 3), np.uint8)
-            jpegs = self._jpegs(band)
-            for (column, row), jpeg in zip(band.points(), jpegs, strict=True):
-                self._sound[row, column] = self._sound[row, column] or _decodes_small(jpeg, self.tile, scratch)
-            return jpegs
+    def check(self, rects: Iterable[Rect], spread: Spread, until: threading.Event | None = None) -> None:
+        """Examine those of their tiles that are not yet known to be sound, from the top down."""
+        grids = map(self.grid_of, rects)
+        numbers = np.unique(np.concatenate([np.empty(0, np.intp), *map(self._numbers_in, grids)]))
+        numbers = numbers[~self._sound.flat[numbers]]
+        count = max(1, min(_CHECKED_PIXELS // self.tile.area, MOST_HEIGHT // self.tile.height))
 
-        jpegs = [jpeg for band in spread(gather, self._bands(rect)) for jpeg in band]
-        return jpegs if self._sound[self.grid_of(rect).slices].all() else None
+        def check_some(start: int) -> None:
+            if until and until.is_set():
+                return
+            some = numbers[start : start + count]
+            jpegs, scratch = self._jpegs(some), np.empty((*self.tile.on_grid(_SMALLEST_SCALE).shape, 3), np.uint8)
+            are_sound = all_sound(jpegs, self.tile) or [_decodes_small(jpeg, self.tile, scratch) for jpeg in jpegs]
+            self._sound.flat[some] = are_sound
+
+        spread(check_some, range(0, len(numbers), count))
 
     def _bands(self, rect: Rect) -> list[Rect]:
         grid, rows = self.grid_of(rect), ceil_div(_BAND, self.tile.height)
         return [Rect(grid.left, top, grid.right, top + rows) & grid for top in range(grid.top, grid.bottom, rows)]
 
-    def _jpegs(self, grid: Rect) -> list[bytes]:
-        """Each tile as a JPEG file, or b"" where there is none."""
+    def _numbers_in(self, grid: Rect) -> NDArray[np.intp]:
+        """Tiles are numbered row by row."""
+        firsts = np.arange(grid.top, grid.bottom) * self._sound.shape[1]
+        return np.add.outer(firsts, np.arange(grid.left, grid.right)).ravel()
+
+    def _jpegs(self, numbers: NDArray[np.intp]) -> list[bytes]:
+        """Each tile as a JPEG file, or b"" where there is none. Tiles that follow each other are read at once."""
         # No honest JPEG is this large, and a damaged size must not be allocated.
         most = 8 * self.tile.area + 2**20
-        offsets, sizes = (array[grid.slices].ravel().tolist() for array in (self._offsets, self._sizes))
-        jpegs = []
+        starts, sizes = self._offsets.flat[numbers], self._sizes.flat[numbers]
+        ends = starts + np.where((sizes > 0) & (sizes <= most), sizes, 0)
+        gaps = starts[1:] - ends[:-1]
+        cuts = [0, *(np.flatnonzero((gaps < 0) | (gaps > _MOST_GAP)) + 1).tolist(), len(numbers)]
+        places, jpegs = list(zip(starts.tolist(), ends.tolist(), strict=True)), list[bytes]()
         try:
-            # A row's tiles nearly always follow each other, so one buffer's worth saves many system calls.
-            with self._path.open("rb", buffering=min(sum(sizes[: grid.width]), most) + 2) as file:
-                for offset, size in zip(offsets, sizes, strict=True):
-                    file.seek(offset)
-                    data = file.read(min(size, most))
-                    jpegs.append(self._as_file(data) if len(data) == size else b"")
+            with self._path.open("rb") as file:
+                for run in (places[first:last] for first, last in itertools.pairwise(cuts)):
+                    offset = file.seek(run[0][0])
+                    data = memoryview(file.read(run[-1][1] - offset))
+                    available = offset + len(data)
+                    jpegs += (self._as_file(data[a - offset : b - offset]) if b <= available else b"" for a, b in run)
         except (OSError, ValueError) as error:
             raise SlideError(
                 f"Cannot read {self._path}: {error}.\nCheck the drive, or copy the slide again."
             ) from error
         return jpegs
 
-    def _as_file(self, data: bytes) -> bytes:
+    def _as_file(self, data: memoryview) -> bytes:
         if self.restart_intervals:
-            return self._header + data[:-2] + _END if b"\xff\xd0" <= data[-2:] <= _END else b""
-        return self._header + _without_preamble(data) if data.startswith(_START) else b""
+            return b"".join([self._header, data[:-2], _END]) if b"\xff\xd0" <= bytes(data[-2:]) <= _END else b""
+        return self._header + _without_preamble(data) if data[:2] == _START else b""
 
 
 @dataclass(frozen=True)
-class _Halved:
+class Halved:
     tiles: JpegTiles
     fallback: Raster
 
@@ -167,6 +193,11 @@ class _Halved:
 
     def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
         self.tiles.decode_into(rect, out, spread, shrink=2, fallback=self.fallback)
+        # The half of an odd side ends in pixels that the tiles' padding would darken.
+        whole, (height, width) = self.extent, (side // 2 for side in self.tiles.extent.shape)
+        for edge in (Rect(width, 0, whole.right, whole.bottom), Rect(0, height, whole.right, whole.bottom)):
+            if part := edge & rect:
+                self.fallback.read_into(part, out[part.within(rect)], spread)
 
 
 def _decodes(jpeg: bytes, out: Rgb, **scaling: int) -> bool:
