@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from skimage.color import rgb2hed
 
 from multivstain.geometry import Rect
-from multivstain.slides.images import read_multiplex
-from multivstain.slides.matching import Image, corners, translation
+from multivstain.slides.align.matching import Image, corners, translation
+from multivstain.slides.align.registration import Match, Registration
+from multivstain.slides.multiplex import read_multiplex
 from multivstain.slides.raster import ArrayRaster, Rgb, read
-from multivstain.slides.registration import Match, Registration
 from multivstain.slides.slide import Slide, read_rgb
 from multivstain.tables import read_table
 

@@ -14,7 +14,7 @@ import numpy as np
 from inputs import generate_model
 from pin4 import amounts_of, photographed
 
-from multivstain.slides.images import write_multiplex, write_png
+from multivstain.slides.multiplex import write_multiplex, write_png
 from multivstain.slides.synthetic import generate_section
 from multivstain.tables import write_table
 

@@ -21,7 +21,7 @@ from inputs import generate_pairs, generate_slides
 from profiling import profile_of
 from stain import timed
 
-from multivstain.runtime.backends.driver import find_gpus
+from multivstain.runtime.backends.cuda.driver import find_gpus
 
 HERE, SCRIPTS = Path(__file__).parent, Path(sysconfig.get_path("scripts"))
 TARGETS = "Targets on an H100 with 16 cores: 13 s and 8 GB, then 6.5 s and 4 GB; 1.3 times that for other slides' area."
@@ -64,7 +64,7 @@ class Trial:
         return json.dumps(found, indent=1)
 
     def tests(self) -> str:
-        files = [HERE.parent / f"tests/test_{name}.py" for name in ("backends", "gpu_decoding")]
+        files = [HERE.parent / f"tests/runtime/test_{name}.py" for name in ("backends", "gpu_decoding")]
         return self._output([sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "real_gpu", *files])
 
     def agreement(self, case: str) -> str:

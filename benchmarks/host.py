@@ -21,15 +21,16 @@ from numpy.typing import NDArray
 from profiling import profile_of
 
 import multivstain
-from multivstain.cores import usable_cores
 from multivstain.geometry import Rect
-from multivstain.runtime.backends import choice, driver, runner
+from multivstain.runtime.backends import choice, runner
+from multivstain.runtime.backends.cuda import driver
 from multivstain.runtime.backends.interface import LANES_PER_GPU, Request, Window
 from multivstain.runtime.model import Model
 from multivstain.runtime.plan import Layout
-from multivstain.runtime.reading import Reader
+from multivstain.runtime.window_reader import Reader
 from multivstain.slides.raster import read
 from multivstain.slides.slide import Slide
+from multivstain.workers import usable_cores
 
 # A GPU's libraries take about 4 s to start, on a machine with 16 cores.
 START_CORE_S = 4 * 16

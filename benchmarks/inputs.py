@@ -11,7 +11,7 @@ import cv2
 import imagecodecs
 import numpy as np
 
-from multivstain.slides.images import write_multiplex
+from multivstain.slides.multiplex import write_multiplex
 from multivstain.slides.raster import Rgb
 from multivstain.slides.synthetic import MPP, generate_section, write_slide
 from multivstain.tables import write_table
@@ -105,7 +105,7 @@ def generate_model(width: int, markers: int, folder: Path) -> Path:
     from multivstain.card import Card, Marker, Training
     from multivstain.export.exporting import export
     from multivstain.train.checkpoint import Checkpoint, save_checkpoint
-    from multivstain.train.networks import Shape
+    from multivstain.train.networks.registry import Shape
 
     torch.manual_seed(0)
     shape = Shape(width=width, head="linear")

@@ -6,7 +6,7 @@ import click
 import numpy as np
 import tifffile
 
-from multivstain.analysis.nuclei import nuclei_in_he
+from multivstain.analysis.cells.nuclei import nuclei_in_he
 from multivstain.slides.raster import ArrayRaster
 from multivstain.slides.slide import read_rgb
 

@@ -13,7 +13,7 @@ import numpy as np
 import openslide
 import torch
 
-from multivstain.train.networks import Shape
+from multivstain.train.networks.registry import Shape
 
 TILE = 1024
 # MONAI's inferer takes an image in memory, so it is given the slide in squares of this side.

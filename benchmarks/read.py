@@ -7,12 +7,11 @@ from pathlib import Path
 import click
 from inputs import generate_slides
 
-from multivstain.cores import usable_cores
 from multivstain.geometry import Rect
-from multivstain.runtime.workers import Workers
-from multivstain.slides.raster import Raster, Spread, in_turn, read
+from multivstain.slides.raster import Raster, read
 from multivstain.slides.readers.jpeg_tiles import JpegTiles
 from multivstain.slides.slide import Slide
+from multivstain.workers import Spread, Workers, in_turn, usable_cores
 
 SIDE, REPEATS = 8192, 5
 

@@ -19,8 +19,8 @@ from inputs import CASES, generate_model, generate_slides
 from peers import SIDES, TILE
 
 import multivstain
-from multivstain.cores import usable_cores
 from multivstain.geometry import round_up
+from multivstain.workers import usable_cores
 
 MVS_RUN = str(Path(sysconfig.get_path("scripts"), "mvs-run"))
 API = "import sys, multivstain; multivstain.stain(sys.argv[1], sys.argv[2], sys.argv[3], backend=sys.argv[4])"

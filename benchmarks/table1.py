@@ -13,17 +13,17 @@ import click
 import numpy as np
 import torch
 
-from multivstain.analysis.evaluation import evaluate
-from multivstain.cores import usable_cores
+from multivstain.analysis.evaluation.run import evaluate
 from multivstain.errors import MvsError
 from multivstain.export.exporting import export
 from multivstain.geometry import Rect
 from multivstain.pairs import read_pairs
-from multivstain.slides.images import write_multiplex, write_png
+from multivstain.slides.multiplex import write_multiplex, write_png
 from multivstain.slides.pair_images import DOWNSCALE, HE_MPP, PROTEIN_MPP, fit_markers, read_pair
 from multivstain.tables import write_table
 from multivstain.train.loop import train
 from multivstain.train.settings import Settings
+from multivstain.workers import usable_cores
 
 PAPER = ("pix2pix", "pyramid-p2p", "multi-v-stain")
 MULTIPLEX: dict[str, dict[str, Any]] = {

@@ -10,13 +10,13 @@ import click
 import numpy as np
 import torch
 
-from multivstain.train.augment import Batches
-from multivstain.train.encoders import Encoder, Vgg
-from multivstain.train.examples import Example
-from multivstain.train.learner import R1_EVERY, Learner
+from multivstain.train.data.augment import Batches
+from multivstain.train.data.cache import Example
+from multivstain.train.distributed import joined_team
+from multivstain.train.losses.encoders import Encoder, Vgg
+from multivstain.train.networks.unet import Translator
 from multivstain.train.settings import Settings
-from multivstain.train.team import joined_team
-from multivstain.train.translator import Translator
+from multivstain.train.step import R1_EVERY, Learner
 
 # On an H100, for the default batch and crop and 10 markers. The authors' step takes 294 ms.
 TARGET_MS, AIM_MS = 147, 100

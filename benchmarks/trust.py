@@ -13,7 +13,7 @@ import multivstain
 from multivstain.analysis.pixels import PixelSums
 from multivstain.pairs import Pair, read_pairs
 from multivstain.runtime.model import Model
-from multivstain.slides.appearance import features_of_region, unlikeness
+from multivstain.slides.checks.trust import features_of_region, unlikeness
 from multivstain.slides.pair_images import HE_MPP, read_pair
 
 STRENGTHS = (0.25, 0.5, 1.0)

@@ -9,14 +9,15 @@ from numpy.typing import NDArray
 
 from multivstain.card import Marker
 from multivstain.geometry import Rect
-from multivstain.slides.appearance import features_of_region, fit_appearance
+from multivstain.slides.checks.trust import features_of_region, fit_appearance
 from multivstain.slides.colours import marker_colours
-from multivstain.slides.mask import Mask
-from multivstain.slides.metadata import FULL_SCALE, Metadata, Provenance
-from multivstain.slides.raster import Rgb, in_turn, read
+from multivstain.slides.output.mask import Mask
+from multivstain.slides.output.metadata import FULL_SCALE, Metadata, Provenance
+from multivstain.slides.output.writer import PyramidWriter
+from multivstain.slides.raster import Rgb, read
 from multivstain.slides.slide import Slide
 from multivstain.slides.synthetic import write_slide
-from multivstain.slides.writer import PyramidWriter
+from multivstain.workers import in_turn
 
 PANEL = ("MelanA", "gp100", "S100", "CD20", "CD16", "CD3", "CD8a", "CD31", "HLA-ABC", "HLA-DR")
 SHOWN = {

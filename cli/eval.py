@@ -34,7 +34,7 @@ def main(data: tuple[Path, ...], models: tuple[str, ...], out: Path, **options: 
     Several tables of pairs are folds, and are pooled: give one --model for each, in the same order.
     Slides need --expect, and their annotations in NAME.geojson beside them, or a table with he and annotations.
     """
-    from multivstain.analysis.evaluation import evaluate
+    from multivstain.analysis.evaluation.run import evaluate
     from multivstain.pairs import pairs_and_slides
 
     pairs, slides = pairs_and_slides(data, expects_slides=bool(options["expect"]))

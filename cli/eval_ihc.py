@@ -45,7 +45,7 @@ def stain_and_numbers(count: int) -> Callable[[str], tuple[str, list[int]]]:
 @overwrite_option
 def main(real: Path, virtual: Path, out: Path | None, colours: Any, samples: Any, **options: Any) -> Outcome:
     """Score a VIRTUAL PIN-4 or DAB stain against the REAL one: two images, or two folders of same-named ones."""
-    from multivstain.analysis.ihc import compare_ihc
+    from multivstain.analysis.ihc.compare import compare_ihc
 
     result = compare_ihc(real, virtual, out, colours=dict(colours), samples=dict(samples), **options, progress=True)
     columns = {"virtual": result} | ({"control": result["control"]} if "control" in result else {})

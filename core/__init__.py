@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from multivstain.runtime.cohort.running import stain_cohort
     from multivstain.runtime.model import load_model
     from multivstain.runtime.staining import stain
-    from multivstain.slides.stained import open_stained as open
+    from multivstain.slides.output.reader import open_stained as open
 
 __version__ = "0.4.0"
 __all__ = ["MvsError", "__version__", "analyze", "analyze_cohort", "load_model", "open", "stain", "stain_cohort"]
@@ -21,7 +21,7 @@ _LAZY = {
     "analyze_cohort": ("analysis.slide.cohort", "analyze_cohort"),
     "stain_cohort": ("runtime.cohort.running", "stain_cohort"),
     "load_model": ("runtime.model", "load_model"),
-    "open": ("slides.stained", "open_stained"),
+    "open": ("slides.output.reader", "open_stained"),
     "stain": ("runtime.staining", "stain"),
 }
 

@@ -1,5 +1,7 @@
 """The errors that a user can act on. Each message says what is wrong, and how to fix it."""
 
+from collections.abc import Sequence
+
 
 class MvsError(Exception):
     """An input, an option or the machine prevents the job."""
@@ -27,6 +29,11 @@ class ExistsError(MvsError):
 
 class BusyError(MvsError):
     """Another process is writing the same output."""
+
+
+def check_choice(option: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise MvsError(f"--{option} is {value!r}.\nChoose from {', '.join(choices)}.")
 
 
 def printable(value: object) -> str:

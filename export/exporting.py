@@ -17,9 +17,9 @@ from multivstain.export.verify import Errors, make_reference, measure_errors
 from multivstain.export.wrapping import wrapped
 from multivstain.files import PathLike, check_replaceable, written_whole
 from multivstain.geometry import round_up
-from multivstain.runtime.backends import engines
-from multivstain.runtime.backends.graph import typed
 from multivstain.runtime.backends.reference import TOLERANCE
+from multivstain.runtime.backends.tensorrt import engines
+from multivstain.runtime.graph.prepare import typed
 from multivstain.runtime.model_file import ModelFile, attach_card
 from multivstain.runtime.setup import Setup
 from multivstain.train.checkpoint import Checkpoint, load_checkpoint

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from multivstain import __version__
 from multivstain.card import Geometry
-from multivstain.runtime.backends.builder import END, Builder
-from multivstain.runtime.backends.graph import NEAREST, PRODUCER
-from multivstain.train.networks import Network, members_of
-from multivstain.train.residual import GREY, Ascent, Descent, Normed, Residual
-from multivstain.train.translator import IMAGE_FED, LEAK, Down, Output, Translator, Up
+from multivstain.runtime.graph.builder import END, Builder
+from multivstain.runtime.graph.prepare import NEAREST, PRODUCER
+from multivstain.train.networks.registry import Network, members_of
+from multivstain.train.networks.residual import GREY, Ascent, Descent, Normed, Residual
+from multivstain.train.networks.unet import IMAGE_FED, LEAK, Down, Output, Translator, Up
 
 Array = NDArray[np.float64]
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from multivstain.card import Geometry
 from multivstain.errors import ModelError
 from multivstain.export.rewrite import INPUT, OPSET, OUTPUT
-from multivstain.train.networks import Network
+from multivstain.train.networks.registry import Network
 
 
 class _Deployed(nn.Module):

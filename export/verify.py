@@ -9,16 +9,16 @@ import torch
 from numpy.typing import NDArray
 
 from multivstain.card import Geometry, Reference
-from multivstain.cores import usable_cores
 from multivstain.geometry import Rect, round_up
-from multivstain.runtime.backends.graph import PRODUCER, typed
 from multivstain.runtime.backends.ort import cpu_session
 from multivstain.runtime.backends.reference import reference_window
-from multivstain.runtime.backends.torch_graph import TorchGraph
+from multivstain.runtime.backends.torch.interpreter import TorchGraph
+from multivstain.runtime.graph.prepare import PRODUCER, typed
 from multivstain.slides.raster import Rgb
 from multivstain.slides.synthetic import generate_section
-from multivstain.train.networks import Network
+from multivstain.train.networks.registry import Network
 from multivstain.train.validation import translate
+from multivstain.workers import usable_cores
 
 _COMPARED_UM = 192
 

@@ -14,12 +14,12 @@ from multivstain.card import Card, Geometry, Positive
 from multivstain.errors import ModelError
 from multivstain.export.verify import run_float32
 from multivstain.geometry import round_up
-from multivstain.runtime.backends.builder import Builder
 from multivstain.runtime.backends.reference import TOLERANCE
+from multivstain.runtime.graph.builder import Builder
 from multivstain.runtime.model_file import has_card
 from multivstain.slides.synthetic import generate_section
 from multivstain.toml import as_struct, read_toml
-from multivstain.train.imported import imported_card
+from multivstain.train.networks.imported import imported_card
 
 EXAMPLE = """\
 markers = ["CD3", "CD20"]

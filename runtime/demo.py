@@ -6,10 +6,10 @@ from pathlib import Path
 
 from multivstain.files import check_replaceable, written_whole
 from multivstain.runtime.model import load_model
+from multivstain.runtime.preview import write_preview
 from multivstain.runtime.staining import Summary, stain
-from multivstain.slides.preview import write_preview
+from multivstain.slides.output.reader import open_stained
 from multivstain.slides.slide import Slide
-from multivstain.slides.stained import open_stained
 from multivstain.slides.synthetic import generate_section, write_slide
 
 log = logging.getLogger(__name__)

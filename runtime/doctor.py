@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from multivstain import __version__
-from multivstain.cores import usable_cores
 from multivstain.errors import BackendError, MvsError
 from multivstain.files import PathLike
 from multivstain.geometry import Rect
 from multivstain.pretrained import import_timm
-from multivstain.runtime.backends import choice, driver
+from multivstain.runtime.backends import choice
+from multivstain.runtime.backends.cuda import driver
 from multivstain.runtime.model import Model, load_model
 from multivstain.runtime.setup import Setup
+from multivstain.workers import usable_cores
 
 _PACKAGES = (
     *("openslide-bin", "tifffile", "numpy", "onnx", "onnxruntime", "onnxruntime-gpu"),

@@ -16,13 +16,13 @@ from multivstain.runtime.backends.interface import Request
 from multivstain.runtime.backends.runner import Runner
 from multivstain.runtime.model_file import ModelFile, read_model_file
 from multivstain.runtime.pipeline import Job, run_job
-from multivstain.runtime.reading import Reader
 from multivstain.runtime.setup import Setup
-from multivstain.runtime.workers import Workers
-from multivstain.slides.mask import Mask
-from multivstain.slides.pixel_size import check_fine_enough, checked_mpp
-from multivstain.slides.raster import ArrayRaster, Spread
+from multivstain.runtime.window_reader import Reader
+from multivstain.slides.checks.pixel_size import check_fine_enough, checked_mpp
+from multivstain.slides.output.mask import Mask
+from multivstain.slides.raster import ArrayRaster
 from multivstain.slides.resample import as_model_input
+from multivstain.workers import Spread, Workers
 
 
 class Model:

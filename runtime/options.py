@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from multivstain.errors import check_choice
 from multivstain.files import PathLike
 from multivstain.runtime.model import Model
-from multivstain.runtime.setup import Setup, channels_of, check_choice
+from multivstain.runtime.setup import Setup, channels_of
 
 if TYPE_CHECKING:
-    from multivstain.slides.outline import Outline
+    from multivstain.slides.regions.outline import Outline
 
 
 @dataclass(frozen=True, kw_only=True)

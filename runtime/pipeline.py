@@ -17,14 +17,14 @@ from numpy.typing import NDArray
 
 from multivstain.errors import ModelError
 from multivstain.geometry import Rect
-from multivstain.runtime.backends.nvjpeg import DecoderError
+from multivstain.runtime.backends.cuda.nvjpeg import DecoderError
 from multivstain.runtime.backends.runner import Runner
 from multivstain.runtime.plan import Block, Layout
-from multivstain.runtime.reading import Reader
 from multivstain.runtime.stitch import Canvas
-from multivstain.runtime.workers import Workers
-from multivstain.slides.mask import Mask
-from multivstain.slides.raster import Rgb, Spread
+from multivstain.runtime.window_reader import Reader
+from multivstain.slides.output.mask import Mask
+from multivstain.slides.raster import Rgb
+from multivstain.workers import Spread, Workers
 
 Store = Callable[[Rect, NDArray[Any], Spread], None]
 

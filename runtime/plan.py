@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from multivstain.card import Geometry
 from multivstain.errors import MvsError
 from multivstain.geometry import Rect, ceil_div, round_up
-from multivstain.slides.mask import Mask
-from multivstain.slides.tiles import TILE
+from multivstain.slides.output.mask import Mask
+from multivstain.slides.output.tiles import TILE
 
 # A larger window takes many gigabytes, and saves next to nothing.
 MOST_TILE = 16384

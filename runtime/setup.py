@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from multivstain.errors import MvsError
+from multivstain.errors import MvsError, check_choice
 from multivstain.geometry import Rect
 from multivstain.runtime.backends import choice
-from multivstain.runtime.backends.graph import Tail
 from multivstain.runtime.backends.interface import Request
+from multivstain.runtime.graph.prepare import Tail
 from multivstain.runtime.model_file import ModelFile
 from multivstain.runtime.plan import Layout
 from multivstain.runtime.stitch import lanes_give_uint8
-from multivstain.slides.metadata import FULL_SCALE
+from multivstain.slides.output.metadata import FULL_SCALE
 
 _MOST_DEVICES = 16
 # An image is cut into at least this many windows, down to a side in output pixels at which context dominates.
@@ -65,11 +65,6 @@ class Setup:
     def largest_input(self, extent: Rect) -> tuple[int, int]:
         """The height and width of the largest window that the network reads for an output of `extent`."""
         return self.layout.input_of(self.layout.largest_window(extent)).shape
-
-
-def check_choice(option: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise MvsError(f"--{option} is {value!r}.\nChoose from {', '.join(choices)}.")
 
 
 def channels_of(known: Sequence[str], markers: Sequence[str] | str | None) -> tuple[int, ...]:

@@ -19,21 +19,21 @@ from multivstain.runtime.model import Model, load_model
 from multivstain.runtime.options import Options
 from multivstain.runtime.outputs import output_path
 from multivstain.runtime.pipeline import Job, run_job
-from multivstain.runtime.reading import Reader
 from multivstain.runtime.setup import Setup
-from multivstain.runtime.workers import Workers
-from multivstain.slides.mask import Mask
-from multivstain.slides.metadata import Metadata, Provenance
-from multivstain.slides.pixel_size import check_fine_enough, check_fits_glass
-from multivstain.slides.raster import Mpp, Raster, Spread
+from multivstain.runtime.window_reader import Reader
+from multivstain.slides.checks.not_he import check_is_he, check_is_no_immunostain
+from multivstain.slides.checks.pixel_size import check_fine_enough, check_fits_glass
+from multivstain.slides.output.mask import Mask
+from multivstain.slides.output.metadata import Metadata, Provenance
+from multivstain.slides.output.writer import PyramidWriter
+from multivstain.slides.raster import Mpp, Raster
 from multivstain.slides.resample import as_model_input
 from multivstain.slides.slide import Slide
-from multivstain.slides.stain_check import check_is_he, check_is_no_immunostain
-from multivstain.slides.tissue import Places
-from multivstain.slides.writer import PyramidWriter
+from multivstain.slides.tissue.places import Places
+from multivstain.workers import Spread, Workers
 
 if TYPE_CHECKING:
-    from multivstain.slides.outline import Outline
+    from multivstain.slides.regions.outline import Outline
 
 log = logging.getLogger(__name__)
 
@@ -245,7 +245,7 @@ class Staining:
 def _read_roi(path: PathLike | None, slide: Slide) -> "Outline | None":
     if path is None:
         return None
-    from multivstain.slides.annotations import read_roi
+    from multivstain.slides.regions.annotations import read_roi
 
     return read_roi(Path(path), (slide.bounds.width, slide.bounds.height))
 

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from multivstain.geometry import Rect
 from multivstain.runtime.plan import Layout
-from multivstain.slides.mask import Mask
-from multivstain.slides.metadata import FULL_SCALE
+from multivstain.slides.output.mask import Mask
+from multivstain.slides.output.metadata import FULL_SCALE
 
 
 def feather(start: int, positions: NDArray[np.integer], *, step: int, overlap: int) -> NDArray[np.float32]:

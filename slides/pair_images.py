@@ -14,9 +14,9 @@ from multivstain.card import Marker
 from multivstain.errors import MvsError
 from multivstain.geometry import Rect
 from multivstain.pairs import Pair
+from multivstain.slides.checks.pixel_size import check_fine_enough, checked_mpp
 from multivstain.slides.colours import marker_colours
-from multivstain.slides.images import Multiplex, read_multiplex
-from multivstain.slides.pixel_size import check_fine_enough, checked_mpp
+from multivstain.slides.multiplex import Multiplex, read_multiplex
 from multivstain.slides.raster import ArrayRaster, Rgb, read
 from multivstain.slides.resample import resampled
 from multivstain.slides.slide import read_rgb

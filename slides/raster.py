@@ -1,24 +1,17 @@
 """The interface of every RGB image that can be read in parts, and reading past such an image's edge."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from multivstain.geometry import Rect
+from multivstain.workers import Spread, in_turn
 
 Rgb = NDArray[np.uint8]
 Mpp = tuple[float, float]
-# Calls a function on every item, perhaps on many threads, and returns the results in order.
-Spread = Callable[[Callable[[Any], Any], Iterable[Any]], list[Any]]
-
-
-def in_turn(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """The `Spread` that stays on the calling thread."""
-    return [function(item) for item in items]
 
 
 class Raster(Protocol):

@@ -10,8 +10,9 @@ import numpy as np
 
 from multivstain.card import Geometry
 from multivstain.geometry import Rect, ceil_div
-from multivstain.slides.raster import Mpp, Raster, Rgb, Spread, read
+from multivstain.slides.raster import Mpp, Raster, Rgb, read
 from multivstain.slides.readers.jpeg_tiles import JpegTiles
+from multivstain.workers import Spread
 
 # warpAffine rounds coordinates relative to its own origin, so it is always called on this fixed grid.
 _WARP_CELL = 256

@@ -16,14 +16,14 @@ from openslide import lowlevel
 from multivstain.card import Colour
 from multivstain.errors import SlideError
 from multivstain.geometry import Rect
-from multivstain.slides.images import read_array
-from multivstain.slides.pixel_size import checked_mpp, is_plausible
+from multivstain.slides.checks.pixel_size import checked_mpp, is_plausible
+from multivstain.slides.multiplex import read_array
 from multivstain.slides.raster import ArrayRaster, Mpp, Raster, Rgb, read
 from multivstain.slides.readers import signatures
-from multivstain.slides.readers.samples import Samples
-from multivstain.slides.readers.scan import Scan, check_decodable, decoding, not_colour, not_supported
+from multivstain.slides.readers.bit_depth import Samples
+from multivstain.slides.readers.opened import Scan, check_decodable, decoding, not_colour, not_supported
+from multivstain.slides.readers.openslide import open_vendor
 from multivstain.slides.readers.tiff import check_headers, open_tiff, suits_openslide
-from multivstain.slides.readers.vendors import open_vendor
 
 _FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 64, 16384
 _CHECKSUM_BYTES = 2**22
@@ -80,7 +80,7 @@ class Slide:
             levels = self._scan.levels(self.mpp)
             if self._colour == "raw" or not (profile := self._scan.profile()):
                 return levels
-        from multivstain.slides.profile import in_srgb
+        from multivstain.slides.readers.icc import in_srgb
 
         return in_srgb(levels, profile, self.path)
 

@@ -17,7 +17,7 @@ from support import TABLE, random_checkpoint, truth_of, write_protein
 
 import multivstain
 from multivstain.export.exporting import export
-from multivstain.runtime.backends import driver
+from multivstain.runtime.backends.cuda import driver
 from multivstain.slides.synthetic import generate_section, write_slide
 from multivstain.train.checkpoint import save_checkpoint
 

@@ -18,8 +18,10 @@ import onnx
 import simplejpeg
 import torch
 
-from multivstain.runtime.backends import driver, nvjpeg, ort, torch_lanes
-from multivstain.runtime.backends.graph import CHECKSUM, STAIN
+from multivstain.runtime.backends import ort
+from multivstain.runtime.backends.cuda import driver, nvjpeg
+from multivstain.runtime.backends.torch import lanes as torch_lanes
+from multivstain.runtime.graph.prepare import CHECKSUM, STAIN
 
 
 def as_library(implementation, signatures, faults):

@@ -16,8 +16,8 @@ import torch
 from multivstain.card import Card, Marker, Training
 from multivstain.slides.synthetic import generate_section
 from multivstain.train.checkpoint import Checkpoint
-from multivstain.train.encoders import Encoder
-from multivstain.train.networks import Shape, members_of
+from multivstain.train.losses.encoders import Encoder
+from multivstain.train.networks.registry import Shape, members_of
 
 MARKERS = (
     Marker("DNA", "#0050FF", 40.0, "counts"),

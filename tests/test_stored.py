@@ -8,8 +8,8 @@ from support import MARKERS
 
 import multivstain
 from multivstain.export.exporting import export
-from multivstain.slides.appearance import features_of_region
-from multivstain.slides.images import read_multiplex
+from multivstain.slides.checks.trust import features_of_region
+from multivstain.slides.multiplex import read_multiplex
 from multivstain.slides.slide import read_rgb
 from multivstain.train.checkpoint import load_checkpoint
 

@@ -15,8 +15,8 @@ from google.protobuf.message import DecodeError
 from multivstain.card import Card, parse_card
 from multivstain.errors import ModelError, MvsError
 from multivstain.files import written_whole
-from multivstain.train.histoplexer import WEIGHTS_KEY, import_histoplexer
-from multivstain.train.networks import Network, Shape
+from multivstain.train.networks.histoplexer import WEIGHTS_KEY, import_histoplexer
+from multivstain.train.networks.registry import Network, Shape
 from multivstain.train.settings import DEMO
 
 

@@ -17,22 +17,22 @@ from multivstain.errors import MvsError
 from multivstain.files import PathLike
 from multivstain.geometry import round_up
 from multivstain.pairs import Pair, read_pairs
-from multivstain.runtime.backends.torch_lanes import is_out_of_memory
+from multivstain.runtime.backends.torch.lanes import is_out_of_memory
 from multivstain.runtime.cohort.listing import Entry, list_slides
 from multivstain.runtime.model import load_model
 from multivstain.slides.pair_images import DOWNSCALE
-from multivstain.train.augment import Batches
-from multivstain.train.backbones import Pretrained, load_backbone
 from multivstain.train.checkpoint import Checkpoint, load_checkpoint, load_parent, save_checkpoint
-from multivstain.train.data import Data, Examples, read_real, with_lessons
-from multivstain.train.encoders import load_encoder
-from multivstain.train.fitting import Fitting
-from multivstain.train.learner import Learner
-from multivstain.train.networks import Shape, Stack, Trainable, inherit, members_of
-from multivstain.train.residual import Residual
+from multivstain.train.data.augment import Batches
+from multivstain.train.data.sources import Data, Examples, read_real, with_lessons
+from multivstain.train.distributed import Team, joined_team
+from multivstain.train.losses.encoders import load_encoder
+from multivstain.train.networks.backbones import Pretrained, load_backbone
+from multivstain.train.networks.registry import Shape, Stack, Trainable, inherit, members_of
+from multivstain.train.networks.residual import Residual
 from multivstain.train.run_folder import RunFolder
 from multivstain.train.settings import CROP_STEP, Settings
-from multivstain.train.team import Team, joined_team
+from multivstain.train.step import Learner
+from multivstain.train.trainer import Fitting
 
 # The side of a backbone's windows, in pixels of 0.5 µm, if it takes one size alone. Most were pretrained near this.
 _BACKBONE_SIDE = 256

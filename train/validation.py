@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from multivstain.analysis.pixels import PixelSums
 from multivstain.geometry import Rect, round_up
 from multivstain.slides.raster import Rgb
-from multivstain.train.examples import Example
-from multivstain.train.networks import Network
+from multivstain.train.data.cache import Example
+from multivstain.train.networks.registry import Network
 
 # In output pixels. A larger image is scored in parts, which bounds the memory.
 _PART_SIDE = 1024

@@ -10,23 +10,22 @@ import msgspec
 
 from multivstain import __version__
 from multivstain.analysis.slide.cell_outputs import write_anndata, write_csv, write_geojson
-from multivstain.analysis.slide.findings import find
 from multivstain.analysis.slide.gating import Gates, read_gates
+from multivstain.analysis.slide.he_pass import SQUARE_UM
 from multivstain.analysis.slide.regions import Line
-from multivstain.analysis.slide.report import write_report
-from multivstain.analysis.slide.survey import SQUARE_UM
-from multivstain.analysis.slide.viewer import composites
-from multivstain.errors import MvsError
+from multivstain.analysis.slide.report.page import write_report
+from multivstain.analysis.slide.report.viewer import composites
+from multivstain.analysis.slide.results import find
+from multivstain.errors import MvsError, check_choice
 from multivstain.files import PathLike, file_digest
 from multivstain.runtime.model import Model, load_model
-from multivstain.runtime.setup import check_choice
-from multivstain.runtime.workers import Workers
-from multivstain.slides.images import write_multiplex
-from multivstain.slides.metadata import Provenance
+from multivstain.slides.multiplex import write_multiplex
+from multivstain.slides.output.metadata import Provenance
+from multivstain.slides.output.reader import open_stained
 from multivstain.slides.slide import Slide
-from multivstain.slides.stained import open_stained
 from multivstain.staging import staged
 from multivstain.tables import write_table
+from multivstain.workers import Workers
 
 SUMMARY, REGIONS, ANNDATA = "summary.json", "regions.csv", "cells.h5ad"
 FILES = (SUMMARY, REGIONS, ANNDATA, "cells.csv", "cells.geojson", "trust.ome.tif", "report.html")

@@ -7,13 +7,13 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from multivstain.analysis.nuclei import Points
+from multivstain.analysis.cells.nuclei import Points
 from multivstain.geometry import Rect
-from multivstain.slides.flags import Flags, without_islands
-from multivstain.slides.mask import CELL
-from multivstain.slides.metadata import Metadata
-from multivstain.slides.outline import Outline
-from multivstain.slides.overview import SAMPLES
+from multivstain.slides.output.mask import CELL
+from multivstain.slides.output.metadata import Metadata
+from multivstain.slides.regions.outline import Outline
+from multivstain.slides.tissue.flags import Flags, without_islands
+from multivstain.slides.tissue.overview import SAMPLES
 
 COMPARTMENTS = ("tumour", "margin", "stroma")
 TUMOUR, MARGIN, STROMA = range(3)

@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from multivstain.analysis.cells import CELL_DIAMETER_UM
+from multivstain.analysis.cells.means import CELL_DIAMETER_UM
 from multivstain.analysis.slide.areas import COMPARTMENTS
-from multivstain.analysis.slide.findings import Findings
+from multivstain.analysis.slide.results import Findings
 from multivstain.slides.colours import as_rgb, type_colours
-from multivstain.slides.geojson import PIXEL_SIZE
 from multivstain.slides.raster import Mpp
+from multivstain.slides.regions.geojson import PIXEL_SIZE
 from multivstain.tables import as_cell
 
 # Lists of more would live long enough to keep Python's garbage collector busy.

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import shapely
 
-from multivstain.analysis.nuclei import Points
+from multivstain.analysis.cells.nuclei import Points
 from multivstain.errors import MvsError
-from multivstain.slides.annotations import Annotation, joined
-from multivstain.slides.metadata import Metadata
-from multivstain.slides.outline import Outline
-from multivstain.slides.tissue import Place, Places
+from multivstain.slides.output.metadata import Metadata
+from multivstain.slides.regions.annotations import Annotation, joined
+from multivstain.slides.regions.outline import Outline
+from multivstain.slides.tissue.places import Place, Places
 
 # People draw a little past an image's edge.
 _OVERSHOOT = 1.03

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from multivstain.analysis.cells import CELL_DIAMETER_UM, Discs, as_counts
-from multivstain.analysis.nuclei import Points
+from multivstain.analysis.cells.means import CELL_DIAMETER_UM, Discs, as_counts
+from multivstain.analysis.cells.nuclei import Points
 from multivstain.geometry import Rect
-from multivstain.slides.raster import Spread
-from multivstain.slides.stained import Stained
+from multivstain.slides.output.reader import Stained
+from multivstain.workers import Spread
 
 _BLOCK = 2048
 # At a time, however many a user's file puts in one place.

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from multivstain.analysis.cells import LEAST_CELLS
+from multivstain.analysis.cells.means import LEAST_CELLS
 from multivstain.analysis.slide.gating import Criteria, Gates
-from multivstain.slides.metadata import Provenance
+from multivstain.slides.output.metadata import Provenance
 
 Figures = Mapping[str, Mapping[str, float]]
 

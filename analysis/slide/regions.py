@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from multivstain.analysis.nuclei import Points
+from multivstain.analysis.cells.nuclei import Points
 from multivstain.analysis.slide.areas import COMPARTMENTS, MARGIN, TUMOUR, Grid, compartments, tumour_around
 from multivstain.analysis.slide.gating import Gates
+from multivstain.analysis.slide.he_pass import Survey
 from multivstain.analysis.slide.phenotype import Compartment, call
-from multivstain.analysis.slide.survey import Survey
 from multivstain.geometry import Rect
-from multivstain.slides import annotations as drawn
-from multivstain.slides.flags import Flags
-from multivstain.slides.outline import Outline
+from multivstain.slides.regions import annotations as drawn
+from multivstain.slides.regions.outline import Outline
+from multivstain.slides.tissue.flags import Flags
 
 WHOLE = "whole slide"
 

@@ -11,10 +11,10 @@ from importlib.util import find_spec
 import onnx
 
 from multivstain.errors import BackendError
-from multivstain.runtime.backends import driver
-from multivstain.runtime.backends.graph import typed
+from multivstain.runtime.backends.cuda import driver
 from multivstain.runtime.backends.interface import LANES_PER_GPU, Backend, Request
 from multivstain.runtime.backends.runner import Runner
+from multivstain.runtime.graph.prepare import typed
 from multivstain.runtime.model_file import ModelFile
 from multivstain.runtime.plan import DEFAULT_TILE
 
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def _tensorrt(request: Request, named: bool) -> Backend:
-    from multivstain.runtime.backends.trt import TensorRt
+    from multivstain.runtime.backends.tensorrt.lanes import TensorRt
 
     return TensorRt(request, may_build=named)
 
@@ -37,7 +37,7 @@ def _torch(request: Request, named: bool) -> Backend:
     # The driver makes the contexts without Python's lock, and so in the seconds that the import takes.
     for index in request.devices:
         threading.Thread(target=_make_context, args=[index]).start()
-    from multivstain.runtime.backends.torch_lanes import TorchBackend
+    from multivstain.runtime.backends.torch.lanes import TorchBackend
 
     return TorchBackend(request)
 

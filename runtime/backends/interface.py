@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from multivstain.runtime.backends.graph import Tail
+from multivstain.runtime.graph.prepare import Tail
 from multivstain.runtime.model_file import ModelFile
 from multivstain.slides.raster import Rgb
 from multivstain.slides.sampling import Sampling

@@ -15,14 +15,14 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from multivstain.cores import usable_cores
 from multivstain.errors import BackendError
 from multivstain.geometry import ceil_div
-from multivstain.runtime.backends.cpu_graph import reshape_for_cpu
-from multivstain.runtime.backends.driver import DriverDevice
-from multivstain.runtime.backends.graph import CHECKSUM, STAIN, prepared
+from multivstain.runtime.backends.cuda.driver import DriverDevice
+from multivstain.runtime.backends.cuda.streams import Addresses, Launch, StreamLane
 from multivstain.runtime.backends.interface import LANES_PER_GPU, Lane, Request, Window, gpu_name
-from multivstain.runtime.backends.streams import Addresses, Launch, StreamLane
+from multivstain.runtime.graph.cpu import reshape_for_cpu
+from multivstain.runtime.graph.prepare import CHECKSUM, STAIN, prepared
+from multivstain.workers import usable_cores
 
 # ONNX Runtime reports to its makers unless this is set before it loads. Patients' slides pass through here.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

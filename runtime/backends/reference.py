@@ -6,8 +6,8 @@ import numpy as np
 
 from multivstain.card import Card
 from multivstain.errors import BackendError
-from multivstain.runtime.backends.graph import Tail
 from multivstain.runtime.backends.interface import Backend, Lane
+from multivstain.runtime.graph.prepare import Tail
 from multivstain.slides.raster import Rgb
 
 TOLERANCE = 1 / 255

@@ -10,8 +10,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from multivstain.runtime.backends.cuda.nvjpeg import Decoders
 from multivstain.runtime.backends.interface import Backend, GpuLane, Lane, Request, Undecoded, Window
-from multivstain.runtime.backends.nvjpeg import Decoders
 from multivstain.runtime.backends.reference import check_lanes
 from multivstain.slides.raster import Rgb
 

@@ -93,7 +93,7 @@ class Ledger:
 
 
 def _is_stain_of(output: Path, path: Path) -> bool:
-    from multivstain.slides.stained import open_stained
+    from multivstain.slides.output.reader import open_stained
 
     try:
         with open_stained(output) as stain, Slide(path) as slide:

@@ -13,9 +13,9 @@ import tifffile
 from multivstain.errors import MvsError
 from multivstain.files import PathLike, bare_name
 from multivstain.runtime.outputs import TIFF_SUFFIXES
-from multivstain.slides.images import SOFTWARE
+from multivstain.slides.multiplex import SOFTWARE
+from multivstain.slides.readers.openslide import companions_of
 from multivstain.slides.readers.signatures import FOREIGN, is_dicom, is_zarr
-from multivstain.slides.readers.vendors import companions_of
 from multivstain.slides.slide import Slide
 from multivstain.tables import TABLE_SUFFIXES, read_table
 

@@ -78,7 +78,7 @@ class Task:
         is_input = self.output.exists() and any(map(self.output.samefile, slide.files))
         if self.output.is_file() and not self.again and not is_input:
             # Only a rerun pays for importing Dask.
-            from multivstain.slides.stained import open_stained
+            from multivstain.slides.output.reader import open_stained
 
             try:
                 with open_stained(self.output) as stain:

@@ -14,10 +14,11 @@ from openslide import OpenSlideError
 
 from multivstain.errors import SlideError
 from multivstain.geometry import Rect
-from multivstain.slides.raster import Mpp, Raster, Rgb, Spread
-from multivstain.slides.readers.scan import Scan, check_sides, damaged, decoding, not_colour, scanner_name
+from multivstain.slides.raster import Mpp, Raster, Rgb
+from multivstain.slides.readers.opened import Scan, check_sides, damaged, decoding, not_colour, scanner_name
+from multivstain.slides.readers.openslide import open_vendor
 from multivstain.slides.readers.signatures import is_dicom
-from multivstain.slides.readers.vendors import open_vendor
+from multivstain.workers import Spread
 
 _READ_SIDE = 1024
 

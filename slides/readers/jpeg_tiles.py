@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from multivstain.errors import SlideError
 from multivstain.geometry import Rect, ceil_div
-from multivstain.slides.raster import Mpp, Raster, Rgb, Spread, in_turn, read
+from multivstain.slides.raster import Mpp, Raster, Rgb, read
 from multivstain.slides.readers.jpeg_check import MOST_HEIGHT, all_sound
+from multivstain.workers import Spread, in_turn
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 # An Adobe segment, less its last byte: 0 where the samples are RGB, 1 where they are YCbCr.

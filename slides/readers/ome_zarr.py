@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from multivstain.errors import SlideError
 from multivstain.geometry import Rect
-from multivstain.slides.raster import Mpp, Raster, Rgb, Spread
-from multivstain.slides.readers.samples import Samples, rgb_order
-from multivstain.slides.readers.scan import Scan, check_decodable, decoding, level_mpp, not_colour
+from multivstain.slides.raster import Mpp, Raster, Rgb
+from multivstain.slides.readers.bit_depth import Samples, rgb_order
+from multivstain.slides.readers.opened import Scan, check_decodable, decoding, level_mpp, not_colour
+from multivstain.workers import Spread
 
 _UM_PER_UNIT = {"nanometer": 1e-3, "micrometer": 1.0, "millimeter": 1e3, "centimeter": 1e4, "meter": 1e6}
 _SAMPLED_SIDE = 2048

@@ -10,8 +10,8 @@ from PIL import BmpImagePlugin, ImageFile, JpegImagePlugin, PngImagePlugin, WebP
 from multivstain.errors import SlideError
 from multivstain.geometry import Rect
 from multivstain.slides.raster import ArrayRaster, Mpp, Raster, Rgb
-from multivstain.slides.readers.samples import Samples
-from multivstain.slides.readers.scan import Scan, check_decodable, decoding, not_colour, not_supported
+from multivstain.slides.readers.bit_depth import Samples
+from multivstain.slides.readers.opened import Scan, check_decodable, decoding, not_colour, not_supported
 from multivstain.slides.readers.signatures import FOREIGN
 
 # `Image.open` has a lower limit of size than ours, which can only be raised for the whole process.

@@ -14,11 +14,11 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, RESUNIT
 
 from multivstain.errors import SlideError
 from multivstain.geometry import Rect
-from multivstain.slides.pixel_size import UM_PER_UNIT, physical_size
-from multivstain.slides.raster import Mpp, Raster, in_turn, read
+from multivstain.slides.checks.pixel_size import UM_PER_UNIT, physical_size
+from multivstain.slides.raster import Mpp, Raster, read
+from multivstain.slides.readers.bit_depth import Samples, rgb_order
 from multivstain.slides.readers.jpeg_tiles import JpegTiles, is_plain_jpeg
-from multivstain.slides.readers.samples import Samples, rgb_order
-from multivstain.slides.readers.scan import (
+from multivstain.slides.readers.opened import (
     Scan,
     check_decodable,
     check_sides,
@@ -27,8 +27,9 @@ from multivstain.slides.readers.scan import (
     not_colour,
     scanner_name,
 )
+from multivstain.slides.readers.openslide import quickhash_of
 from multivstain.slides.readers.tiff_levels import Page, TiffLevel, spooled, tags_of
-from multivstain.slides.readers.vendors import quickhash_of
+from multivstain.workers import in_turn
 
 _OPENSLIDE_CODECS = (
     COMPRESSION.NONE,

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from multivstain.errors import SlideError
 from multivstain.geometry import Rect, ceil_div
-from multivstain.slides.raster import Mpp, Raster, Rgb, Spread, read
-from multivstain.slides.readers.samples import Samples
-from multivstain.slides.readers.scan import check_decodable, decoding
+from multivstain.slides.raster import Mpp, Raster, Rgb, read
+from multivstain.slides.readers.bit_depth import Samples
+from multivstain.slides.readers.opened import check_decodable, decoding
+from multivstain.workers import Spread
 
 Page = tifffile.TiffPage | tifffile.TiffFrame
 

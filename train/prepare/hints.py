@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from multivstain.slides.matching import Affine
+from multivstain.slides.align.matching import Affine
 from multivstain.tables import TABLE_SUFFIXES, Row, read_table
 
 _WORDS = ("accept", "reject", "aligned")

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from readimc import MCDFile, TXTFile
 
 from multivstain.errors import MvsError, SlideError
-from multivstain.slides.images import read_array, read_multiplex
+from multivstain.slides.multiplex import read_array, read_multiplex
 from multivstain.train.prepare.panel import Channel, Panel, mass_of, read_panel
 
 SUFFIXES = (".mcd", ".txt", ".tif", ".tiff", ".npy")

@@ -11,12 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from multivstain.card import Colour
-from multivstain.cores import usable_cores
-from multivstain.errors import MvsError
+from multivstain.errors import MvsError, check_choice
 from multivstain.files import PathLike
 from multivstain.progress import Progress
-from multivstain.runtime.setup import check_choice
-from multivstain.slides.images import write_multiplex
+from multivstain.slides.multiplex import write_multiplex
 from multivstain.slides.pair_images import HE_MPP
 from multivstain.staging import staged
 from multivstain.tables import write_table
@@ -26,6 +24,7 @@ from multivstain.train.prepare.regions import Region, align
 from multivstain.train.prepare.scaling import Counts, Scaling
 from multivstain.train.prepare.sources import Source, histoplexer_rows, raw_rows, sources_of
 from multivstain.train.prepare.splits import Split, balance, fold_patients, split_patients, strata_of
+from multivstain.workers import usable_cores
 
 _OF_A_SPLIT = ("pairs.csv", "balance.csv", "protein/roi-*.ome.tif")
 _WRITTEN = (*(f"{prefix}{name}" for name in _OF_A_SPLIT for prefix in ("", "fold-*/")), "alignment.csv")

@@ -10,17 +10,17 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from multivstain.analysis.cell_files import Origin, read_centres
-from multivstain.analysis.label_images import read_labels
+from multivstain.analysis.cells.label_images import read_labels
+from multivstain.analysis.cells.readers import Origin, read_centres
 from multivstain.card import Colour
 from multivstain.geometry import Rect
 from multivstain.slides.absorbance import haematoxylin
-from multivstain.slides.images import write_multiplex, write_png
-from multivstain.slides.matching import LEAST_OVERLAP, Image, translation
+from multivstain.slides.align.matching import LEAST_OVERLAP, Image, translation
+from multivstain.slides.align.registration import Match, Registration, covered_part, placed_he
+from multivstain.slides.checks.pixel_size import check_fine_enough, checked_mpp
+from multivstain.slides.multiplex import write_multiplex, write_png
 from multivstain.slides.pair_images import HE_MPP
-from multivstain.slides.pixel_size import check_fine_enough, checked_mpp
 from multivstain.slides.raster import Raster, Rgb
-from multivstain.slides.registration import Match, Registration, covered_part, placed_he
 from multivstain.slides.slide import Slide
 from multivstain.tables import write_table
 from multivstain.train.prepare.imc import NeverAcquiredError, Pixels, without_hot_pixels

@@ -1,0 +1,156 @@
+"""Whatever can be scored: a model, another tool's predictions, and the two baselines."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from multivstain.analysis.cells.means import as_counts
+from multivstain.card import Marker
+from multivstain.errors import MvsError
+from multivstain.files import bare_name
+from multivstain.pairs import Pair
+from multivstain.runtime.model import Model
+from multivstain.slides.absorbance import absorbance
+from multivstain.slides.multiplex import read_multiplex
+from multivstain.slides.output.metadata import FULL_SCALE
+from multivstain.slides.pair_images import PROTEIN_MPP, PairImages, Planes, in_order, read_pair, resized
+from multivstain.slides.raster import ArrayRaster
+from multivstain.slides.slide import read_rgb
+
+COLOUR, BLANK = "colour baseline", "blank baseline"
+
+_TIFF_SUFFIXES = (".ome.tiff", ".ome.tif", ".tiff", ".tif")
+# Four numbers a marker are fitted, so this much H&E is plenty.
+_FITTED_BYTES = 5e8
+
+
+class Stainer(Protocol):
+    def has(self, pair: Pair) -> bool: ...
+
+    def stain(self, pair: Pair, images: PairImages, markers: Sequence[Marker]) -> Planes:
+        """Like `images.protein`: these markers, on their scale, and of that size."""
+
+
+@dataclass(frozen=True)
+class ModelStainer:
+    model: Model
+    backend: str
+
+    @property
+    def markers(self) -> list[str]:
+        return self.model.markers
+
+    def has(self, pair: Pair) -> bool:
+        return True
+
+    def stain(self, pair: Pair, images: PairImages, markers: Sequence[Marker]) -> Planes:
+        he = images.scanned
+        if (colour := self.model.card.colour) != pair.colour:
+            he = ArrayRaster(read_rgb(pair.he, colour), he.mpp)
+        return self.predict(he, markers, images.protein.shape[1:])
+
+    def predict(self, he: ArrayRaster, markers: Sequence[Marker], shape: tuple[int, ...]) -> Planes:
+        """These markers, on their scale, as `shape` pixels of the protein images' size."""
+        mpp = he.mpp[0]
+        planes = self.model.predict(he.pixels, mpp, backend=self.backend)
+        rows = [self.row_of(marker) for marker in markers]
+        width, height = (side * self.model.output_mpp(mpp) / PROTEIN_MPP for side in planes.shape[:0:-1])
+        fitted = resized(planes[rows], (max(round(width), shape[1]), max(round(height), shape[0])))
+        scales = zip(fitted[:, : shape[0], : shape[1]], rows, markers, strict=True)
+        return np.stack([rescaled(plane, self.model.card.markers[row], marker) for plane, row, marker in scales])
+
+    def row_of(self, marker: Marker) -> int:
+        return [name.casefold() for name in self.markers].index(marker.name.casefold())
+
+
+def rescaled(values: NDArray[Any], source: Marker, target: Marker) -> Planes:
+    """From one marker's 0 to 1 to another's, by way of counts. Intensities have nothing to go by, and stay."""
+    if (source.full_scale, source.arcsinh) == (target.full_scale, target.arcsinh) or "intensity" in (
+        source.unit,
+        target.unit,
+    ):
+        return np.asarray(values, np.float32)
+    counts, b = as_counts(values, source), target.arcsinh
+    scaled = (np.arcsinh(counts / b.cofactor) - b.least) / (b.most - b.least) if b else counts / target.full_scale
+    return np.asarray(scaled, np.float32).clip(0, 1)
+
+
+@dataclass(frozen=True)
+class FolderStainer:
+    """OME-TIFFs with named channels, each named like its pair's H&E or protein file."""
+
+    folder: Path
+
+    @cached_property
+    def markers(self) -> list[str]:
+        if not self._files:
+            raise MvsError(f"{self.folder} holds no OME-TIFF.\nGive a folder with one prediction for each pair.")
+        return read_multiplex(next(iter(self._files.values()))).names
+
+    def has(self, pair: Pair) -> bool:
+        return self._file_of(pair) is not None
+
+    def stain(self, pair: Pair, images: PairImages, markers: Sequence[Marker]) -> Planes:
+        if (path := self._file_of(pair)) is None:
+            raise MvsError(f"{self.folder} has no prediction for {pair.he.name}.\nAdd {_stem(pair.he)}.ome.tif.")
+        planes = in_order(read_multiplex(path), [marker.name for marker in markers], path)
+        values = np.asarray(planes / np.float32(FULL_SCALE.get(planes.dtype.name, 1)), np.float32)
+        if planes.dtype.name not in ("uint8", "uint16") and (planes.dtype.kind != "f" or np.abs(values).max() > 2):
+            raise MvsError(f"{path} is on an unknown scale.\nSave floats from 0 to 1, or all of uint8 or uint16.")
+        width, height = (max(1, round(um / PROTEIN_MPP)) for um in images.field_um)
+        if not math.isclose(values.shape[2] / values.shape[1], width / height, rel_tol=0.02 + 1 / min(width, height)):
+            raise MvsError(f"{path} has another shape than {pair.he}.\nGive a prediction of that whole image.")
+        return resized(values, (width, height))[:, : images.protein.shape[1], : images.protein.shape[2]].clip(0, 1)
+
+    @cached_property
+    def _files(self) -> dict[str, Path]:
+        paths = sorted(self.folder.glob("[!.]*"))
+        return {_stem(path): path for path in paths if path.name.lower().endswith(_TIFF_SUFFIXES)}
+
+    def _file_of(self, pair: Pair) -> Path | None:
+        return self._files.get(_stem(pair.he)) or self._files.get(_stem(pair.protein))
+
+
+def _stem(path: Path) -> str:
+    return bare_name(path).casefold()
+
+
+class ColourStainer:
+    """Least squares from a pixel's absorbances to its markers. What this can do needs no network."""
+
+    def __init__(self, pairs: Sequence[Pair], markers: Sequence[Marker]) -> None:
+        every = math.ceil(sum(pair.he.stat().st_size for pair in pairs) / _FITTED_BYTES)
+        products = np.zeros((4, 4 + len(markers)))
+        for pair in pairs[::every]:
+            images = read_pair(pair, markers)
+            colours = self._colours(images).astype(np.float64)
+            products += colours @ np.vstack([colours, images.protein.reshape(len(markers), -1)]).T
+        self._weights = np.linalg.lstsq(products[:, :4], products[:, 4:])[0].T.astype(np.float32)
+
+    def has(self, pair: Pair) -> bool:
+        return True
+
+    def stain(self, pair: Pair, images: PairImages, markers: Sequence[Marker]) -> Planes:
+        return np.asarray(self._weights @ self._colours(images), np.float32).reshape(images.protein.shape).clip(0, 1)
+
+    @staticmethod
+    def _colours(images: PairImages) -> Planes:
+        small = np.asarray(cv2.resize(images.he, images.protein.shape[:0:-1], interpolation=cv2.INTER_AREA), np.uint8)
+        return np.vstack([absorbance(small).reshape(-1, 3).T, np.ones(small[..., 0].size, np.float32)])
+
+
+class BlankStainer:
+    """Nothing, anywhere. A metric that it does well on rewards emptiness."""
+
+    def has(self, pair: Pair) -> bool:
+        return True
+
+    def stain(self, pair: Pair, images: PairImages, markers: Sequence[Marker]) -> Planes:
+        return np.zeros_like(images.protein)

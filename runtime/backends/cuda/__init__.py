@@ -1,0 +1,1 @@
+"""NVIDIA's driver and JPEG decoder, for any back end."""

@@ -1,0 +1,81 @@
+"""Preparing a model's graph for any back end: its float type, and one tail."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from multivstain.runtime.graph.builder import Builder
+
+PRODUCER = "multi-v-stain"
+STAIN, CHECKSUM = "tail/stain", "tail/checksum"
+
+# A Resize that repeats each pixel.
+NEAREST = {"mode": b"nearest", "coordinate_transformation_mode": b"asymmetric", "nearest_mode": b"floor"}
+
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
+
+
+@dataclass(frozen=True)
+class Tail:
+    """Which of the model's channels to give, and whether as uint8 or as float32 in 0 to 1."""
+
+    channels: tuple[int, ...]
+    uint8: bool
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        return np.dtype(np.uint8 if self.uint8 else np.float32)
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def typed(model: onnx.ModelProto, *, half: bool) -> onnx.ModelProto:
+    """A copy whose weights and arithmetic are all float16, or all float32. A foreign graph keeps its types."""
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    if model.producer_name != PRODUCER:
+        return result
+    graph, wanted = result.graph, TensorProto.FLOAT16 if half else TensorProto.FLOAT
+    # A Resize's scales are float32 by definition.
+    scales = {name for node in graph.node if node.op_type == "Resize" for name in node.input[1:]}
+    for tensor in graph.initializer:
+        if tensor.data_type in _FLOATS and tensor.data_type != wanted and tensor.name not in scales:
+            values = numpy_helper.to_array(tensor).astype(helper.tensor_dtype_to_np_dtype(wanted))
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for node in graph.node:
+        if node.op_type == "Cast" and node.attribute[0].i in _FLOATS:
+            node.attribute[0].i = wanted
+    graph.output[0].type.tensor_type.elem_type = wanted
+    return result
+
+
+def prepared(model: onnx.ModelProto, tail: Tail, *, half: bool) -> onnx.ModelProto:
+    """The typed graph, giving `STAIN` and `CHECKSUM`.
+
+    The checksum adds up the unclipped values, because clipping and casting would turn a NaN into a quiet 0.
+    """
+    result = typed(model, half=half)
+    graph = result.graph
+    output = graph.output.pop()
+    value, new = output.name, Builder("tail/")
+    if tail.channels != tuple(range(output.type.tensor_type.shape.dim[1].dim_value)):
+        value = new.add("Gather", value, np.array(tail.channels), axis=1)
+    if half:
+        value = new.add("Cast", value, to=TensorProto.FLOAT)
+    new.add("ReduceSum", value, keepdims=0)
+    new.name_last(CHECKSUM)
+    value = new.add("Clip", value, np.array(0.0), np.array(1.0))
+    if tail.uint8:
+        new.add("Cast", new.add("Round", new.add("Mul", value, np.array(255.0))), to=TensorProto.UINT8)
+    new.name_last(STAIN)
+    graph.node.extend(new.nodes)
+    graph.initializer.extend(new.constants)
+    stain_type = helper.np_dtype_to_tensor_dtype(tail.dtype)
+    graph.output.append(helper.make_tensor_value_info(STAIN, stain_type, [1, len(tail.channels), None, None]))
+    graph.output.append(helper.make_tensor_value_info(CHECKSUM, TensorProto.FLOAT, []))
+    return result

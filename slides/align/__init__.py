@@ -1,0 +1,1 @@
+"""Finding one image in another."""

@@ -1,0 +1,1 @@
+"""The stain as a file: writing it in any order, its metadata, and reading it back."""

@@ -1,0 +1,1 @@
+"""Areas that users draw, and the JSON that they come in."""

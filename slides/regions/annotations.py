@@ -1,0 +1,127 @@
+"""The areas that a user drew in QuPath."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ijson
+import numpy as np
+import shapely
+import shapely.geometry
+from shapely.geometry.base import BaseGeometry
+
+from multivstain.errors import MvsError
+from multivstain.limits import MOST_VERTICES
+from multivstain.slides.regions.geojson import (
+    CELL_TYPES,
+    class_of,
+    features_prefix,
+    json_stream,
+    object_type,
+    too_many_vertices,
+)
+from multivstain.slides.regions.outline import Outline
+
+IGNORE, TUMOUR, NECROSIS = "ignore", "tumour", "necrosis"
+LEFT_OUT = (IGNORE, NECROSIS)
+
+_EXPECTED = "GeoJSON"
+# QuPath's own classes of tissue. Any other part of a derived class, such as Positive, only qualifies the one before.
+_TISSUES = (TUMOUR, "stroma", NECROSIS, "immune cells", "other", "normal")
+# QuPath's class for an area that merely holds others. Its asterisk keeps it out of classifiers, not out of analyses.
+_CONTAINER = "region"
+
+
+@dataclass(frozen=True)
+class Annotation:
+    """`kind` is what `class_name` makes of its class."""
+
+    name: str
+    kind: str
+    shape: BaseGeometry
+
+
+def read_annotations(path: Path) -> list[Annotation]:
+    """In the file's own pixels. Cells, points and lines are passed over."""
+    prefix, found, vertices = features_prefix(path, _EXPECTED), [], 0
+    with json_stream(path, _EXPECTED, most_vertices=MOST_VERTICES) as stream:
+        if prefix is None:
+            raise ValueError("it has no features")
+        for feature in ijson.items(stream, prefix, use_float=True):
+            geometry = feature.get("geometry", feature)
+            if object_type(feature, "annotation") in (*CELL_TYPES, "tile") or not geometry:
+                continue
+            try:
+                shape = shapely.force_2d(shapely.geometry.shape(geometry))
+            except shapely.errors.ShapelyError as error:
+                raise ValueError(error) from error
+            if not np.isfinite(shapely.get_coordinates(shape)).all():
+                raise ValueError("a coordinate is missing")
+            if (vertices := vertices + int(shapely.get_num_coordinates(shape))) > MOST_VERTICES:
+                raise too_many_vertices(path, MOST_VERTICES)
+            if shapely.get_dimensions(shape) == 2:
+                # A hand-drawn outline often crosses itself.
+                valid = shapely.make_valid(shape, method="structure", keep_collapsed=False)
+                found.append(_annotation(feature, valid))
+    if not (found := [each for each in found if each.shape.area > 0]):
+        raise MvsError(f"{path} holds no annotation with an area.\nDraw one in QuPath, and export it as GeoJSON.")
+    return found
+
+
+def read_roi(path: Path, size_px: tuple[int, int]) -> Outline:
+    """Every annotation, less those classed Ignore. If there are only those, the rest of the slide."""
+    annotations, slide = read_annotations(path), shapely.box(0, 0, *size_px)
+    wanted = [each for each in annotations if each.kind != IGNORE]
+    ignored = joined(each for each in annotations if each.kind == IGNORE)
+    area = ((joined(wanted) if wanted else slide) - ignored) & slide
+    if not area.area:
+        raise MvsError(
+            f"{path} marks nothing inside the slide's {size_px[0]:,} × {size_px[1]:,} pixels.\n"
+            "Give annotations that were drawn on this slide, in its pixels at full size."
+        )
+    return Outline(shapely.union_all([part for part in shapely.get_parts(area) if part.area]))
+
+
+def joined(annotations: Iterable[Annotation]) -> BaseGeometry:
+    return shapely.union_all(np.array([each.shape for each in annotations], object))
+
+
+def tumour_of(annotations: Sequence[Annotation]) -> Outline | None:
+    """Where an annotation of another class lies inside a tumour's, the inner one holds."""
+    tumours = [each.shape for each in annotations if each.kind == TUMOUR]
+    others = shapely.STRtree([each.shape for each in annotations if each.kind not in ("", TUMOUR, _CONTAINER)])
+
+    def carved(tumour: BaseGeometry) -> BaseGeometry:
+        touching = others.geometries[others.query(tumour, "intersects")]
+        return tumour - shapely.union_all(touching[shapely.area(touching) < tumour.area])
+
+    return Outline(shapely.union_all(list(map(carved, tumours)))) if tumours else None
+
+
+def left_out_of(annotations: Sequence[Annotation]) -> Outline | None:
+    """What counts for neither cells nor areas."""
+    left_out = [each for each in annotations if each.kind in LEFT_OUT]
+    return Outline(joined(left_out)) if left_out else None
+
+
+def class_name(text: str) -> str:
+    """In lower case. As in QuPath, a class that ends in an asterisk is ignored, and "Tumor: Stroma" is stroma."""
+    parts = [part.strip().casefold().replace("tumor", TUMOUR) for part in text.split(":")]
+    if parts[0].rstrip(" *") == _CONTAINER and len(parts) == 1:
+        return _CONTAINER
+    if any(part.endswith("*") or part == IGNORE for part in parts):
+        return IGNORE
+    return next((part for part in reversed(parts) if part in _TISSUES), parts[0])
+
+
+def _annotation(feature: dict[str, Any], shape: BaseGeometry) -> Annotation:
+    properties = feature.get("properties") or {}
+    name, kind = str(properties.get("name") or "").strip(), class_name(class_of(feature))
+    # A core of a tissue microarray that fell off, or that the user has rejected.
+    if properties.get("isMissing"):
+        return Annotation(name, IGNORE, shape)
+    # Many write the class into the name's field.
+    if not kind and name.rstrip("*").casefold() in (IGNORE, TUMOUR, "tumor"):
+        return Annotation("", class_name(name), shape)
+    return Annotation(name, kind, shape)

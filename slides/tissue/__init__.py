@@ -1,0 +1,1 @@
+"""What each place on a slide is: tissue, glass, unscanned, or an artefact."""

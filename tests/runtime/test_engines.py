@@ -1,0 +1,104 @@
+"""TensorRT engines: the real builder, through TensorRT-RTX, and the cache."""
+
+import sys
+
+import onnx
+import pytest
+import simulated_gpu
+from msgspec.structs import replace
+from support import write_tiff
+
+import multivstain
+from multivstain.errors import BackendError, MvsError
+from multivstain.export.exporting import export
+from multivstain.runtime.backends.cuda import driver
+from multivstain.runtime.backends.tensorrt import engines
+from multivstain.runtime.model_file import ModelFile
+from multivstain.runtime.setup import Setup
+
+
+@pytest.fixture
+def exported(tensorrt, checkpoint_path, tmp_path):
+    return export(checkpoint_path, tmp_path / "model.onnx", tensorrt=True)
+
+
+def request_for(path, **options):
+    return Setup.choose(multivstain.load_model(path).file, **options).request
+
+
+def test_export_builds_a_float16_engine_beside_the_model(exported, tensorrt, tmp_path):
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.engine", "model.engine.json", "model.onnx"]
+    weights = [
+        tensor for tensor in onnx.load_model_from_string(tensorrt.built[0]).graph.initializer if len(tensor.dims) == 4
+    ]
+    assert {tensor.data_type for tensor in weights} == {onnx.TensorProto.FLOAT16}
+    assert engines.find(request_for(exported.model), 0) == exported.engine.read_bytes()
+    assert exported.engine.stat().st_size > sum(len(tensor.raw_data) for tensor in weights) / 2
+
+
+def test_a_model_that_is_unsafe_in_float16_is_built_in_float32(tensorrt, model):
+    file = ModelFile(model.path, model.file.graph, replace(model.card, float16_safe=False))
+    assert engines.build(Setup.choose(file, dtype="uint16", markers="CD8a").request, 0)
+    assert onnx.TensorProto.FLOAT16 not in {
+        t.data_type for t in onnx.load_model_from_string(tensorrt.built[0]).graph.initializer
+    }
+
+
+def test_the_residual_network_builds_too(tensorrt):
+    assert engines.build(request_for("demo"), 0)
+    assert "Relu" in {node.op_type for node in onnx.load_model_from_string(tensorrt.built[0]).graph.node}
+
+
+def test_an_engine_serves_only_what_it_was_built_for(exported, tensorrt, checkpoint_path, monkeypatch):
+    assert engines.find(request_for(exported.model, tile=1024), 0)
+    for options in ({"tile": 8192}, {"dtype": "uint16"}, {"markers": "CD8a"}):
+        assert not engines.find(request_for(exported.model, **options), 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(tensorrt, "__version__", "99.0")
+        assert not engines.find(request_for(exported.model), 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(engines, "find_gpus", lambda: [driver.Gpu(0, "Another", 1)])
+        assert not engines.find(request_for(exported.model), 0)
+    export(checkpoint_path, exported.model, precision="fp16", overwrite=True)
+    assert not engines.find(request_for(exported.model), 0)
+
+
+@pytest.mark.parametrize("name", ["model.engine", "model.engine.json"])
+def test_a_damaged_engine_is_rebuilt_once(exported, tensorrt, section, tmp_path, name):
+    slide = write_tiff(tmp_path / "s.tif", section.rgb[:200, :200])
+
+    def builds_after_a_run():
+        multivstain.stain(slide, exported.model, tmp_path / "a.tif", backend="tensorrt", overwrite=True)
+        return len(tensorrt.built)
+
+    assert builds_after_a_run() == 1
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-9])
+    assert [builds_after_a_run(), builds_after_a_run()] == [2, 2]
+    assert sorted(path.suffix for path in engines.cache_folder().iterdir()) == [".engine", ".json"]
+
+
+def test_a_failed_build_keeps_the_earlier_engine(exported, tensorrt, monkeypatch):
+    monkeypatch.setattr(tensorrt.Builder, "build_serialized_network", lambda *_: None)
+    with pytest.raises(BackendError, match="could not build"):
+        engines.build(request_for(exported.model), 0, exported.engine)
+    assert engines.find(request_for(exported.model), 0)
+    assert not list(exported.engine.parent.glob("*.partial"))
+
+
+def test_an_engine_is_not_replaced_unasked(exported, checkpoint_path):
+    exported.model.unlink()
+    with pytest.raises(MvsError, match="--overwrite"):
+        export(checkpoint_path, exported.model, tensorrt=True)
+
+
+def test_without_tensorrt_export_stops_first_and_names_the_install(checkpoint_path, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    with pytest.raises(BackendError, match="pip install"):
+        export(checkpoint_path, tmp_path / "m.onnx", tensorrt=True)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("arguments", [("rgb",), (1, "rgb"), ("rgb", 1.5), ("rgb", 1, 2)])
+def test_the_signature_check_refuses_a_wrong_call(tensorrt, arguments):
+    with pytest.raises(AssertionError, match="does not take"):
+        simulated_gpu.fitting(tensorrt.IExecutionContext.set_tensor_address, print)(*arguments)

@@ -1,0 +1,1 @@
+"""From pairs and slides to batches."""

@@ -1,0 +1,228 @@
+"""Random training batches: crops that are scaled, flipped, turned, blurred, cut by glass and restained.
+
+The host cuts squares out of the stored examples, and compresses some. All else is done on the training device.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from multivstain.slides.other_labs import Colouring, random_colouring
+from multivstain.slides.raster import Rgb
+from multivstain.train.data.cache import Example
+from multivstain.train.settings import Settings
+
+# How many times its nominal field a crop covers. Labs differ in how far their processing shrinks the tissue.
+_SCALES = {"one-lab": (1 / 1.2, 1.2), "other-labs": (0.78, 1.5)}
+_DOWNSCALE_AT_20X = 2
+# Interpolation smooths the protein image, so the other crops keep its true grain for the discriminator to see.
+_WARPED_SHARE = 0.6
+# Many slides are scanned at 20x and enlarged, so a share of the crops loses detail in the same way.
+_BLURRED_SHARE = {"one-lab": 0.3, "other-labs": 0.2}
+_BLUR_FACTORS, _BLUR_FACTORS_AT_20X = (1.3, 3.0), (1.1, 2.2)
+# Many scanners sharpen, by an unsharp mask of about this width.
+_SHARPENED_SHARE, _SHARPENED_UM, _MOST_SHARPENING = 0.7, (0.6, 1.5), 2.5
+_NOISY_SHARE, _MOST_NOISE = 0.3, 0.03
+# Colour does tell something, so some crops stay near their own.
+_GENTLE_SHARE = 0.2
+# A small nest of one tissue inside another must be told by its own cells, and not by what surrounds it.
+_PATCHED_SHARE, _PATCH_RADII = 0.35, (0.2, 1.0)
+_CODECS, _QUALITIES = ((".jpg", cv2.IMWRITE_JPEG_QUALITY), (".webp", cv2.IMWRITE_WEBP_QUALITY)), (10, 90)
+# Regions are chosen for their tissue, so bare glass, which holds no protein, has to be added.
+_GLASS_SHARE = 0.08
+_GLASS_LIGHT, _GLASS_GRAIN = (0.91, 0.98), 0.006
+# Even one lab's slides differ in the strength of the dyes, their hues, and the colour of bare glass.
+_DYE_STRENGTH = (0.5, 1.3)
+_HUE_MIXING = 0.1
+_GLASS_ABSORBANCE = 0.05
+
+# The H&E and the protein image, as height × width × channels.
+Crop = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """All are batch × channels × height × width, in 0 to 1. `mask` is 0 where `protein` is padding, and so zero."""
+
+    he: Tensor
+    protein: Tensor
+    mask: Tensor
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A square of an example, height × width × channels. The mask is the last channel of `protein`."""
+
+    he: Tensor
+    protein: Tensor
+    # The crop is the square's middle, turned by `angle`. Its side is `share` of the square's.
+    angle: float
+    share: float
+    random: np.random.Generator
+
+
+class Batches:
+    """A cut depends on the seed, the step and its place in the batch alone. Larger images are drawn more often.
+
+    `side` is a crop's, in pixels of the protein image.
+    """
+
+    def __init__(self, examples: Sequence[Example], settings: Settings, *, side: int, device: torch.device) -> None:
+        self._examples, self._settings, self._side, self._device = examples, settings, side, device
+        self._for_other_labs = settings.augmentation == "other-labs"
+        self._downscale = examples[0].downscale
+        chances = np.array([example.area * example.weight for example in examples], np.float64)
+        self._chances = chances / chances.sum()
+
+    def cut(self, step: int, place: int) -> Cut:
+        """The host's part, which may run ahead on any thread."""
+        settings, downscale = self._settings, self._downscale
+        random = np.random.default_rng([settings.seed, step, place])
+        example = self._examples[random.choice(len(self._examples), p=self._chances)]
+        he, protein = example.he, example.protein
+        warped = random.random() < _WARPED_SHARE
+        wanted = round(self._side * math.exp(warped * random.uniform(*np.log(_SCALES[settings.augmentation]))))
+        angle = warped * random.uniform(0, math.pi / 2)
+        extra = math.ceil(wanted * (math.cos(angle) + math.sin(angle) - 1) / 2)
+        field = wanted + 2 * extra
+        # A smaller image lies anywhere in the crop.
+        slack = [size - wanted for size in protein.shape[:2]]
+        corner = [int(random.integers(min(0, each), max(0, each) + 1)) - extra for each in slack]
+        margins = np.array([(-at, at + field - size) for at, size in zip(corner, protein.shape, strict=False)])
+        margins = np.vstack([margins.clip(min=0), (0, 0)])
+        rows, columns = (slice(max(at, 0), at + field) for at in corner)
+        part = protein[rows, columns]
+        fine = (slice(span.start * downscale, span.stop * downscale) for span in (rows, columns))
+        # Staining mirrors the H&E beyond its edge too.
+        he = np.pad(he[*fine], margins * downscale, mode="reflect")
+        if settings.compress and random.random() < settings.compress:
+            he = compressed(he, random, zoom=_DOWNSCALE_AT_20X / downscale)
+        protein = np.dstack([np.pad(part, margins, mode="edge"), np.pad(np.ones_like(part[..., :1]), margins)])
+        pinned = self._device.type == "cuda"
+        he_cut, protein_cut = (
+            torch.from_numpy(a).pin_memory() if pinned else torch.from_numpy(a) for a in (he, protein)
+        )
+        return Cut(he_cut, protein_cut, angle, wanted / field, random)
+
+    def finish(self, cuts: Sequence[Cut]) -> Batch:
+        crops = [self._augmented(cut) for cut in cuts]
+        if self._for_other_labs:
+            crops = [
+                patched(crops[place], crops[place - 1], cut.random)
+                if cut.random.random() < _PATCHED_SHARE
+                else crops[place]
+                for place, cut in enumerate(cuts)
+            ]
+        # Channels-last memory is twice as fast to train on.
+        he, protein = (torch.stack(images).permute(0, 3, 1, 2) for images in zip(*crops, strict=True))
+        mask, background = (protein[:, -1:] > 0.5).float(), self._settings.background
+        signal = (protein[:, :-1] - background) / (1 - background)
+        return Batch(he, signal.clamp(0, 1) * mask, mask)
+
+    def _augmented(self, cut: Cut) -> Crop:
+        random, side = cut.random, self._side * self._downscale
+        he, protein = (image.to(self._device, non_blocking=True) for image in (cut.he, cut.protein))
+        flips, transposed = [axis for axis in (0, 1) if random.random() < 0.5], random.random() < 0.5
+        he, protein = ((x.transpose(0, 1) if transposed else x).flip(flips).contiguous().float() for x in (he, protein))
+        if cut.angle:
+            he, protein = _warped(he, cut, side, "bilinear"), _warped(protein, cut, self._side, "bicubic")
+        if random.random() < _BLURRED_SHARE[self._settings.augmentation]:
+            factors = _BLUR_FACTORS if self._downscale > _DOWNSCALE_AT_20X else _BLUR_FACTORS_AT_20X
+            he = _blurred(he, random.uniform(*factors))
+        elif self._for_other_labs and random.random() < _SHARPENED_SHARE:
+            smooth = _blurred(he, self._downscale * random.uniform(*_SHARPENED_UM))
+            he = torch.lerp(he, smooth, -random.uniform(0, _MOST_SHARPENING))
+        he /= 255
+        if random.random() < _GLASS_SHARE:
+            he, protein[..., :-1] = with_glass(he, protein[..., :-1], random)
+        if not self._for_other_labs:
+            return restained(he, self._settings.restain, random), protein
+        strength = self._settings.restain * (random.uniform(0, 0.5) if random.random() < _GENTLE_SHARE else 1)
+        he = recoloured(he, random_colouring(strength, random))
+        return _noisy(he, strength, random) if random.random() < _NOISY_SHARE else he, protein
+
+
+def _beside(image: Tensor, values: NDArray[Any]) -> Tensor:
+    """In the image's type, on its device. A copy from memory that is not pinned would wait for all queued work."""
+    tensor = torch.from_numpy(values).to(image.dtype)
+    return tensor.pin_memory().to(image.device, non_blocking=True) if image.is_cuda else tensor
+
+
+def _warped(image: Tensor, cut: Cut, side: int, mode: str) -> Tensor:
+    across = (torch.arange(side, device=image.device) * 2 + 1 - side) * (cut.share / side)
+    x, y, cos, sin = across[None], across[:, None], math.cos(cut.angle), math.sin(cut.angle)
+    grid = torch.stack([cos * x - sin * y, sin * x + cos * y], 2)
+    planes = functional.grid_sample(image[None].permute(0, 3, 1, 2), grid[None], mode, "border", align_corners=False)
+    return planes[0].permute(1, 2, 0).contiguous()
+
+
+def _resized(image: Tensor, side: int, *, antialias: bool = False) -> Tensor:
+    planes = image[None].permute(0, 3, 1, 2)
+    return functional.interpolate(planes, (side, side), mode="bilinear", antialias=antialias)[0].permute(1, 2, 0)
+
+
+def _blurred(image: Tensor, factor: float) -> Tensor:
+    return _resized(_resized(image, round(len(image) / factor), antialias=True), len(image))
+
+
+def _noisy(he: Tensor, strength: float, random: np.random.Generator) -> Tensor:
+    generator = torch.Generator(he.device).manual_seed(int(random.integers(2**62)))
+    noise = torch.randn(he.shape, generator=generator, device=he.device)
+    return he.add_(noise, alpha=strength * random.uniform(0, _MOST_NOISE)).clamp_(0, 1)
+
+
+def compressed(he: Rgb, random: np.random.Generator, *, zoom: float) -> Rgb:
+    """As a slide at 20x gives it back, after JPEG or WebP of any quality that scanners and converters use.
+
+    `zoom` takes `he` to 20x.
+    """
+    ending, option = _CODECS[random.integers(len(_CODECS))]
+    small = cv2.resize(he[..., ::-1], None, fx=zoom, fy=zoom, interpolation=cv2.INTER_AREA)
+    decoded = cv2.imdecode(
+        cv2.imencode(ending, small, [option, int(random.integers(*_QUALITIES))])[1], cv2.IMREAD_COLOR_RGB
+    )
+    return np.asarray(cv2.resize(np.asarray(decoded), he.shape[1::-1]), np.uint8)
+
+
+def with_glass(he: Tensor, protein: Tensor, random: np.random.Generator) -> Crop:
+    """Beyond a random line, which may lie before the whole crop, the H&E is glass and the markers are zero."""
+    angle, across = random.uniform(0, 2 * math.pi), np.linspace(-1, 1, len(protein))
+    tissue = np.add.outer(across * math.sin(angle), across * math.cos(angle))[..., None] < random.uniform(-2, 0.6)
+    light = random.uniform(*_GLASS_LIGHT, 3) + random.normal(0, random.uniform(0, _GLASS_GRAIN), tissue.shape)
+    kept, glass = (_beside(he, array) for array in (tissue, light))
+    return torch.lerp(_resized(glass, len(he)), he, _resized(kept, len(he))), protein * kept
+
+
+def patched(crop: Crop, other: Crop, random: np.random.Generator) -> Crop:
+    """Inside a random disc, both images are those of `other`."""
+    (he, protein), (other_he, other_protein) = crop, other
+    across, (x, y) = np.linspace(-1, 1, len(protein)), random.uniform(-1, 1, 2)
+    disc = np.hypot(across - x, across[:, None] - y)[..., None] < random.uniform(*_PATCH_RADII)
+    inside = _beside(he, disc)
+    return torch.lerp(he, other_he, _resized(inside, len(he))), torch.lerp(protein, other_protein, inside)
+
+
+def restained(he: Tensor, strength: float, random: np.random.Generator) -> Tensor:
+    """Height × width × 3 in 0 to 1, with its absorbances mixed at random."""
+    dyes = math.exp(strength * random.uniform(*np.log(_DYE_STRENGTH)))
+    mixing = dyes * (np.eye(3) + strength * random.normal(0, _HUE_MIXING, (3, 3)))
+    glass = strength * (random.normal(0, _GLASS_ABSORBANCE) + random.normal(0, 0.02, 3))
+    shift, matrix = (_beside(he, array) for array in (glass, mixing))
+    return torch.addmm(shift, he.reshape(-1, 3).clamp(min=1 / 255).log_(), matrix).exp_().clamp_(max=1).view(he.shape)
+
+
+def recoloured(he: Tensor, colouring: Colouring) -> Tensor:
+    """`Colouring.apply`, on the training device, for height × width × 3 in 0 to 1."""
+    glass, mixing = (_beside(he, array) for array in (colouring.glass, colouring.mixing))
+    absorbed = he.reshape(-1, 3).clamp(1 / 255, 1 - 1e-6).log_().neg_()
+    # A power by way of the logarithm is several times as fast.
+    curved = absorbed.log_().mul_(colouring.gamma).exp_()
+    return torch.addmm(glass, curved, mixing).clamp_(min=0).neg_().exp_().view(he.shape)

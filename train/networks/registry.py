@@ -1,0 +1,74 @@
+"""Every kind of network that a checkpoint can hold."""
+
+from collections.abc import Sequence
+
+import torch
+from msgspec import Struct
+from torch import Tensor, nn
+
+from multivstain.card import Geometry
+from multivstain.slides.pair_images import HE_MPP
+from multivstain.train.networks.backbones import Backbone
+from multivstain.train.networks.residual import Residual, geometry_of
+from multivstain.train.networks.unet import Output, Translator
+from multivstain.train.settings import Architecture, Head
+
+Trainable = Translator | Residual
+
+
+class Stack(nn.Module):
+    """Singleplex networks side by side, as one."""
+
+    def __init__(self, members: Sequence[Trainable]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self.geometry = members[0].geometry
+
+    def forward(self, image: Tensor) -> Tensor:
+        return torch.cat([member(image) for member in self.members], 1)
+
+
+Network = Trainable | Stack
+
+
+class Shape(Struct, frozen=True, kw_only=True):
+    network: Architecture = "paper"
+    width: int
+    head: Head
+    singleplex: bool = False
+    # These two are for the residual network.
+    input_mpp: float = HE_MPP
+    backbone: Backbone | None = None
+
+    @property
+    def geometry(self) -> Geometry:
+        return Translator.geometry if self.network == "paper" else geometry_of(self.input_mpp, self.backbone)
+
+    def member(self, markers: int) -> Trainable:
+        if self.network == "paper":
+            return Translator(markers, width=self.width, head=self.head)
+        return Residual(markers, width=self.width, head=self.head, input_mpp=self.input_mpp, backbone=self.backbone)
+
+    def build(self, markers: int) -> Network:
+        return Stack([self.member(1) for _ in range(markers)]) if self.singleplex else self.member(markers)
+
+
+def members_of(network: Network) -> list[Trainable]:
+    return list(network.members) if isinstance(network, Stack) else [network]  # type: ignore[arg-type]
+
+
+@torch.no_grad()
+def inherit(network: Trainable, names: Sequence[str], parent: Network, its_names: Sequence[str]) -> None:
+    """Take over the weights of `parent`. A marker keeps its output layer by name; a new marker keeps its own."""
+    known = [name.casefold() for name in its_names]
+    rows = {row: known.index(name.casefold()) for row, name in enumerate(names) if name.casefold() in known}
+    if isinstance(parent, Stack):
+        row, index = next(iter(rows.items()), (None, 0))
+        parent, rows = members_of(parent)[index], {} if row is None else {row: 0}
+    outputs = tuple(f"{name}." for name, module in network.named_modules() if isinstance(module, Output))
+    theirs = parent.state_dict()
+    for name, tensor in network.state_dict().items():
+        if name.startswith(outputs):
+            tensor[list(rows)] = theirs[name][list(rows.values())]
+        else:
+            tensor.copy_(theirs[name])

@@ -1,0 +1,167 @@
+"""Taking one network through its steps: batches, validation, checkpoints, and stopping so that it can go on."""
+
+import logging
+import math
+import statistics
+import threading
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+from multivstain.card import Card
+from multivstain.errors import MvsError
+from multivstain.progress import Progress
+from multivstain.train.checkpoint import Checkpoint, save_checkpoint
+from multivstain.train.data.augment import Batch, Batches
+from multivstain.train.data.sources import Examples
+from multivstain.train.distributed import Team
+from multivstain.train.networks.registry import Shape
+from multivstain.train.run_folder import RunFolder
+from multivstain.train.settings import Settings
+from multivstain.train.step import Learner
+from multivstain.train.validation import Validation, validate
+from multivstain.workers import usable_cores
+
+# Healthy losses are below 10, and healthy outputs near 1.
+_DIVERGED_LOSS, _DIVERGED_OUTPUT = 1e6, 1e3
+_STEPS_AHEAD, _MOST_CUTTERS = 2, 8
+_CURVE_EVERY = 10
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Fitting:
+    """`data` is a digest of the examples. Only the team's leader validates and writes."""
+
+    learner: Learner
+    card: Card
+    shape: Shape
+    settings: Settings
+    batches: Batches
+    examples: Examples
+    data: str
+    folder: RunFolder
+    team: Team
+    _step: int = field(init=False, default=0)
+    _best_step: int = field(init=False, default=0)
+    _best_score: float = field(init=False, default=-math.inf)
+    _dead: list[str] = field(init=False, default_factory=list)
+
+    def run(self, stop: threading.Event, *, progress: bool) -> None:
+        """Go on from last.pt if there is one. Once `stop` is set, write last.pt and raise."""
+        if state := self.folder.state(self.data):
+            self._resume(state)
+        if self._step < self.settings.steps:
+            self._take_steps(stop, progress=progress and self.team.leads)
+        self.team.once(self._require_best)
+
+    def _resume(self, state: dict[str, Any]) -> None:
+        self._step, self._best_step, self._best_score = state["step"], state["best_step"], state["best_score"]
+        self._dead = state["dead"]
+        if state["learner"]:
+            self.learner.load_state_dict(state["learner"])
+            if self.team.leads:
+                log.info("Going on from step %d of %s.", self._step, self.folder.last)
+
+    def _take_steps(self, stop: threading.Event, *, progress: bool) -> None:
+        settings, team, first = self.settings, self.team, self._step + 1
+        with ExitStack() as stack:
+            label = self.card.marker_names[0] if settings.singleplex else "train"
+            bar = stack.enter_context(Progress(label, settings.steps - self._step, "steps", shown=progress))
+            batches = stack.enter_context(closing(self._upcoming(first)))
+            if team.leads:
+                self._curves = stack.enter_context(SummaryWriter(str(self.folder.curves), purge_step=first))
+            for self._step in range(first, settings.steps + 1):
+                terms = self.learner.step(next(batches), self._step)
+                # One transfer from the device, which also tells every process if any was asked to stop.
+                asked = torch.tensor(float(stop.is_set()), device=team.device)
+                stopping, *values = team.mean(torch.stack([asked, *terms.values()])).tolist()
+                losses = dict(zip(terms, values, strict=True))
+                self._require_sound(sum(values) < _DIVERGED_LOSS)
+                bar.advance(1, ", ".join(f"{name} {loss:.3g}" for name, loss in losses.items() if name != "r1"))
+                if team.leads and (self._step - 1) % _CURVE_EVERY == 0:
+                    for name, loss in losses.items():
+                        self._curves.add_scalar(f"loss/{name}", loss, self._step)
+                if self._step % settings.validate_every == 0 or self._step == settings.steps:
+                    team.once(self._validate_and_save)
+                elif stopping:
+                    team.once(self._save_last)
+                if stopping and self._step < settings.steps:
+                    raise MvsError(
+                        f"Stopped at step {self._step}, in {self.folder.last}.\nRepeat the command to go on."
+                    )
+
+    def _upcoming(self, first: int) -> Generator[Batch, None, None]:
+        places = range(self.team.rank, self.settings.batch, self.team.size)
+        with ThreadPoolExecutor(min(_MOST_CUTTERS, max(1, usable_cores() // 2))) as pool:
+            ahead = deque(
+                [pool.submit(self.batches.cut, step, place) for place in places]
+                for step in range(first, first + _STEPS_AHEAD)
+            )
+            for step in range(first + _STEPS_AHEAD, self.settings.steps + _STEPS_AHEAD + 1):
+                ahead.append([pool.submit(self.batches.cut, step, place) for place in places])
+                yield self.batches.finish([cut.result() for cut in ahead.popleft()])
+
+    def _validate_and_save(self) -> None:
+        """Real pairs choose the best checkpoint. Only without any does the teacher's stain."""
+        names, network = self.card.marker_names, self.learner.average
+        real, taught = (part and validate(network, part) for part in (self.examples.validation, self.examples.held))
+        result = real or taught
+        assert isinstance(result, Validation)
+        figures = [dict(zip(names, each.pearson, strict=True)) if each else {} for each in (real, taught)]
+        card = self.card.at_step(self._step, *figures)
+        self._require_sound(result.largest < _DIVERGED_OUTPUT)
+        pearson, score = dict(zip(names, result.pearson, strict=True)), statistics.fmean(result.pearson)
+        self._dead = [name for name, dead in zip(names, result.dead, strict=True) if dead]
+        for name, r in {"mean": score, **{f"marker/{name}": r for name, r in pearson.items()}}.items():
+            self._curves.add_scalar(f"validation r/{name}", r, self._step)
+        for index, picture in enumerate(result.pictures):
+            self._curves.add_image(f"true above predicted/{index + 1}", picture, self._step, dataformats="HWC")
+        self._curves.flush()
+        if self._dead:
+            log.warning("Step %d: %s is blank or constant, so this is not kept as best.", self._step, self._dead_names)
+        elif self._step <= self.settings.warm_up_steps:
+            log.info("Step %d: validation r %.3f, in the warm-up.", self._step, score)
+        else:
+            if score > self._best_score:
+                self._best_step, self._best_score = self._step, score
+                # It goes first. If a kill parts the two files, going on from the older last.pt writes it again.
+                save_checkpoint(Checkpoint(card, self.shape, network), self.folder.best)
+            log.info("Step %d: validation r %.3f (best %.3f).", self._step, score, self._best_score)
+        self._save_last(card)
+
+    def _save_last(self, card: Card | None = None) -> None:
+        run = {
+            "data": self.data,
+            "step": self._step,
+            "best_step": self._best_step,
+            "best_score": self._best_score,
+            "dead": self._dead,
+            "learner": self.learner.state_dict() if self._step < self.settings.steps else None,
+        }
+        card = card or self.card.at_step(self._step, {}, {})
+        save_checkpoint(Checkpoint(card, self.shape, self.learner.average, run), self.folder.last)
+
+    @property
+    def _dead_names(self) -> str:
+        return ", ".join(self._dead)
+
+    def _require_sound(self, sound: bool) -> None:
+        if not sound:
+            raise MvsError(
+                f"Training diverged at step {self._step}; earlier checkpoints are kept.\nLower --learning-rate."
+            )
+
+    def _require_best(self) -> None:
+        if not self._best_step:
+            raise MvsError(
+                f"{self._dead_names} was blank or constant at every validation, so there is no best.pt.\n"
+                "Train for longer, keep the linear head, or leave out a marker that is all but absent."
+            )
