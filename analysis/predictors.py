@@ -24,7 +24,8 @@ from multivstain.slides.pair_images import PROTEIN_MPP, PairImages, Planes, in_o
 from multivstain.slides.raster import ArrayRaster
 from multivstain.slides.slide import read_rgb
 
-COLOUR, BLANK = "colour baseline", "blank baseline"
+COLOUR = "colour baseline"
+BLANK = "blank baseline"
 
 _TIFF_SUFFIXES = (".ome.tiff", ".ome.tif", ".tiff", ".tif")
 # Four numbers a marker are fitted, so this much H&E is plenty.
@@ -77,7 +78,8 @@ def rescaled(values: NDArray[Any], source: Marker, target: Marker) -> Planes:
         target.unit,
     ):
         return np.asarray(values, np.float32)
-    counts, b = as_counts(values, source), target.arcsinh
+    counts = as_counts(values, source)
+    b = target.arcsinh
     scaled = (np.arcsinh(counts / b.cofactor) - b.least) / (b.most - b.least) if b else counts / target.full_scale
     return np.asarray(scaled, np.float32).clip(0, 1)
 

@@ -37,7 +37,8 @@ def next_section(slide: Slide, centre_um: tuple[float, float], seed: int) -> tup
 
     Half of the nuclei are removed. It is turned, mirrored for odd seeds, and warped by up to about 15 µm.
     """
-    random, mpp = np.random.default_rng(seed), slide.mpp[0]
+    random = np.random.default_rng(seed)
+    mpp = slide.mpp[0]
     left, top, side = (round(um / mpp) for um in (centre_um[0] - 750, centre_um[1] - 750, 1500))
     rgb = cv2.resize(
         read(slide.levels[0], Rect.sized(side, side).moved(left, top)), (1500, 1500), interpolation=cv2.INTER_AREA
@@ -48,7 +49,8 @@ def next_section(slide: Slide, centre_um: tuple[float, float], seed: int) -> tup
     # Each pixel belongs to the nucleus whose peak is nearest.
     _, labels = cv2.distanceTransformWithLabels((~peaks).view(np.uint8), cv2.DIST_L2, 5)
     kept = (dye * nuclear * (random.random(int(labels.max()) + 1) < 0.5).take(labels.astype(int))).astype(np.float32)
-    angle, (y, x) = random.uniform(0, 2 * math.pi), np.mgrid[-499.5:500, -499.5:500] * [[[1]], [[(-1) ** seed]]]
+    angle = random.uniform(0, 2 * math.pi)
+    y, x = np.mgrid[-499.5:500, -499.5:500] * [[[1]], [[(-1) ** seed]]]
     dx, dy = (cv2.resize(random.normal(0, 6, (5, 5)), (1000, 1000), interpolation=cv2.INTER_CUBIC) for _ in "xy")
     maps = np.dstack([x * math.cos(angle) - y * math.sin(angle) + dx, x * math.sin(angle) + y * math.cos(angle) + dy])
     counts = random.poisson(100 * cv2.remap(kept, (maps + 749.5).astype(np.float32), None, cv2.INTER_LINEAR) + 0.2)

@@ -15,7 +15,8 @@ from multivstain.slides.synthetic import generate_section, write_slide
 @click.option("--cells", default=1_000_000)
 def main(cells: int) -> None:
     with tempfile.TemporaryDirectory() as name:
-        folder, side_um = Path(name), round(cells**0.5) * SPACING_UM
+        folder = Path(name)
+        side_um = round(cells**0.5) * SPACING_UM
         tumour = Tumour.generate(side_um, side_um / 4, (50, 600, 200))
         write_slide(he := folder / "he.tiff", generate_section(2048, 2048).rgb, size=(4 * side_um,) * 2)
         stain = tumour.write_stain(folder / "stain.ome.tif", he, trained=generate_section(2048, 2048, seed=1).rgb)

@@ -35,7 +35,8 @@ def timed(name: str, *arguments: object) -> str:
 
 def write_pairs(folder: Path) -> Path:
     """One region stands for all. Nothing is cached between regions, so that saves only disk."""
-    section, random = generate_section(2000, 2000), np.random.default_rng(0)
+    section = generate_section(2000, 2000)
+    random = np.random.default_rng(0)
     write_png(folder / "he.png", np.tile(section.rgb, (2, 2, 1)))
     masks = [np.tile(mask[2::4, 2::4], (2, 2)) for mask in (section.nuclei, section.epithelium)]
     planes = [masks[index % 2] * cv2.resize(random.random((50, 50)), (1000, 1000)) for index in range(MARKERS)]
@@ -53,7 +54,8 @@ def write_pairs(folder: Path) -> Path:
 
 def write_ihc(folder: Path, mpp: float) -> list[Path]:
     """10,000 px square."""
-    random, paths = np.random.default_rng(0), [folder / "real.png", folder / "virtual.png"]
+    random = np.random.default_rng(0)
+    paths = [folder / "real.png", folder / "virtual.png"]
     grid = (int(2000 * mpp / 16) + 1,) * 2
     for seed, path in enumerate(paths):
         amounts = amounts_of(random.integers(3, size=grid), random.random(grid) < 0.4, mpp)[:2000, :2000]

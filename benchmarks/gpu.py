@@ -23,7 +23,8 @@ from stain import timed
 
 from multivstain.runtime.backends.cuda.driver import find_gpus
 
-HERE, SCRIPTS = Path(__file__).parent, Path(sysconfig.get_path("scripts"))
+HERE = Path(__file__).parent
+SCRIPTS = Path(sysconfig.get_path("scripts"))
 TARGETS = "Targets on an H100 with 16 cores: 13 s and 8 GB, then 6.5 s and 4 GB; 1.3 times that for other slides' area."
 
 # So that one step which hangs leaves time for the others.
@@ -78,7 +79,8 @@ class Trial:
 
         def line(backend: str, decode: str) -> str:
             difference = np.abs(stain(backend, decode) - expected)
-            most, mean = difference.max(), difference.mean()
+            most = difference.max()
+            mean = difference.mean()
             return f"{backend}, --decode {decode}: off by {most} of 255 at most, and {mean:.3f} on average"
 
         return "\n".join(_tried(partial(line, name, decode)) for name in self.backends for decode in ("cpu", "auto"))

@@ -49,10 +49,13 @@ class FreeLane:
 class FreeBackend:
     """Its memory comes filled with a real `stain`, so that there is as much to compress as ever."""
 
-    name, gpus, resamples = "free", (0,), True
+    name = "free"
+    gpus = (0,)
+    resamples = True
 
     def __init__(self, stain: NDArray[np.uint8], start_s: float) -> None:
-        self._stain, self.lanes = stain.ravel(), [FreeLane() for _ in range(LANES_PER_GPU)]
+        self._stain = stain.ravel()
+        self.lanes = [FreeLane() for _ in range(LANES_PER_GPU)]
         time.sleep(start_s)
         self.started_at_core_s = time.process_time()
 

@@ -53,7 +53,9 @@ def _tissue() -> Rgb:
 
 def generate_slides(name: str, size: int, folder: Path) -> list[Path]:
     """Slides that hold as much tissue as a square of `size` pixels at 0.25 µm."""
-    case, rgb, tissue_share = CASES[name], _tissue(), 1.0
+    case = CASES[name]
+    rgb = _tissue()
+    tissue_share = 1.0
     form: dict[str, Any] = {}
     if name == "aperio":
         rgb, form = (

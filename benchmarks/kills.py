@@ -32,8 +32,11 @@ def survive(arguments: Sequence[object], folder: Path, kills: int) -> list[float
 
     started = time.perf_counter()
     subprocess.run(command("unbroken.tif"), check=True, capture_output=True)
-    seconds, expected = time.perf_counter() - started, levels_of(folder / "unbroken.tif")
-    chance, output, resumed = random.Random(0), folder / "broken.tif", list[float]()
+    seconds = time.perf_counter() - started
+    expected = levels_of(folder / "unbroken.tif")
+    chance = random.Random(0)
+    output = folder / "broken.tif"
+    resumed = list[float]()
     while kills or not resumed or output.with_suffix(".tif.partial").exists():
         with subprocess.Popen(command(output.name), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
             try:

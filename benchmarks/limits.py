@@ -21,7 +21,8 @@ CHECKS = ("area", "headers", "interrupt", "large")
 
 
 def slide_of(side: int, folder: Path, kind: str = "pyramid") -> Path:
-    path, rgb = folder / f"{kind}-{side}.tiff", generate_section(2560, 2304).rgb
+    path = folder / f"{kind}-{side}.tiff"
+    rgb = generate_section(2560, 2304).rgb
     if kind == "pyramid":
         write_slide(path, rgb, size=(side, side))
         return path
@@ -55,7 +56,8 @@ def headers(folder: Path) -> None:
 
 
 def interrupt(folder: Path) -> None:
-    command, waits = [MVS_RUN, slide_of(30_000, folder), "--model", "demo", "-o", folder / "i.tif"], []
+    command = [MVS_RUN, slide_of(30_000, folder), "--model", "demo", "-o", folder / "i.tif"]
+    waits = []
     for moment in (0.2, 0.5, 0.8, 1.2, 2, 3, 5, 7):
         with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as process:
             time.sleep(moment)
@@ -66,7 +68,8 @@ def interrupt(folder: Path) -> None:
 
 
 def large(folder: Path) -> None:
-    model, out = generate_model(8, 40, folder), folder / "large.ome.tif"
+    model = generate_model(8, 40, folder)
+    out = folder / "large.ome.tif"
     run = timed([MVS_RUN, slide_of(36_000, folder), "--model", model, "--dtype", "uint16", "-o", out])
     with multivstain.open(out) as stain:
         places = [(0, 39, Rect.cell(34, 34, 256, 256)), (4, 17, Rect.cell(1, 1, 256, 256))]

@@ -15,7 +15,8 @@ def counts(folder: Path, mpp: float) -> dict[str, tuple[int, int, int]]:
     """By tile: matches, detections and true nuclei. A mask matches one of the centres inside it."""
     found = {}
     for mask in sorted(folder.glob("*_mask.tif")):
-        name, labels = mask.name.removesuffix("_mask.tif"), tifffile.imread(mask)
+        name = mask.name.removesuffix("_mask.tif")
+        labels = tifffile.imread(mask)
         x, y = (nuclei_in_he(ArrayRaster(read_rgb(folder / f"{name}.png"), (mpp, mpp))) / mpp).astype(int).T
         found[name] = len(set(labels[y, x]) - {0}), len(x), len(set(np.unique(labels)) - {0})
     return found

@@ -13,12 +13,14 @@ from multivstain.slides.readers.jpeg_tiles import JpegTiles
 from multivstain.slides.slide import Slide
 from multivstain.workers import Spread, Workers, in_turn, usable_cores
 
-SIDE, REPEATS = 8192, 5
+SIDE = 8192
+REPEATS = 5
 
 
 def mpx_per_s(raster: Raster, spread: Spread) -> float:
     rect = Rect.sized(SIDE, SIDE) & raster.extent
-    out, seconds = read(raster, rect, spread), []
+    out = read(raster, rect, spread)
+    seconds = []
     for _ in range(REPEATS):
         started = time.perf_counter()
         raster.read_into(rect, out, spread)
@@ -38,7 +40,8 @@ def main(slides: tuple[Path, ...]) -> None:
                 if isinstance(level, JpegTiles):
                     ways = {"direct": level, "OpenSlide": level.fallback}
                 for way, raster in ways.items():
-                    one, many = mpx_per_s(raster, in_turn), mpx_per_s(raster, workers.spread("read"))
+                    one = mpx_per_s(raster, in_turn)
+                    many = mpx_per_s(raster, workers.spread("read"))
                     click.echo(f"{path.name}, {way}: {one:.0f} Mpx/s on 1 core, {many:.0f} on {usable_cores()}")
 
 

@@ -41,7 +41,8 @@ class Run:
 
 def timed(command: Sequence[object], status: int = 0, limit_s: float = math.inf) -> Run:
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        started, peak = time.perf_counter(), 0
+        started = time.perf_counter()
+        peak = 0
         process = psutil.Popen([str(part) for part in command], stdout=out, stderr=err)
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
@@ -61,11 +62,13 @@ def timed(command: Sequence[object], status: int = 0, limit_s: float = math.inf)
 
 
 def peer_job(summaries: Sequence[dict[str, Any]], model_path: str) -> dict[str, Any]:
-    model, slides = multivstain.load_model(model_path), []
+    model = multivstain.load_model(model_path)
+    slides = []
     downscale = model.card.geometry.downscale
     for summary in summaries:
         with multivstain.open(summary["output"]) as stain:
-            mask, source = stain.mask, stain.provenance
+            mask = stain.mask
+            source = stain.provenance
         job = {"path": summary["slide"], "origin": source["source_origin_px"]}
         job["scale"] = summary["mpp"][0] / downscale / source["source_mpp"][0]
         for peer, side in SIDES.items():
@@ -120,12 +123,14 @@ def median_s(runs: Sequence[Run]) -> float:
 def report(title: str, runs: dict[str, list[Run]]) -> None:
     ours = sorted(runs["mvs-run"], key=lambda run: run.seconds)[len(runs["mvs-run"]) // 2]
     summaries = json.loads(ours.stdout)["slides"]
-    first, area = summaries[0], sum(summary["stained_mm2"] for summary in summaries)
+    first = summaries[0]
+    area = sum(summary["stained_mm2"] for summary in summaries)
     click.echo(f"\n{title}: {area:.1f} mm² on {first['backend']}, {usable_cores()} cores, {first['decoder']} decoding")
     click.echo(f"  {'program':<18}{'median s':>10}{'range':>16}{'peak GB':>9}{'× mvs-run':>11}")
     for name, each in runs.items():
         span = f"{min(run.seconds for run in each):.1f} to {max(run.seconds for run in each):.1f}"
-        peak, ratio = max(run.peak_gb for run in each), median_s(each) / median_s(runs["mvs-run"])
+        peak = max(run.peak_gb for run in each)
+        ratio = median_s(each) / median_s(runs["mvs-run"])
         click.echo(f"  {name:<18}{median_s(each):>10.1f}{span:>16}{peak:>9.2f}{ratio:>11.2f}")
     # How many of each stage can run at once.
     width = dict.fromkeys(STAGES, usable_cores()) | {"start": 1, "infer": first["lanes"]}

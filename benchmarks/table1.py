@@ -37,16 +37,22 @@ COLUMNS = ("ms_ssim", "ms_ssim_4_scales", "fid", "kid", "coexpression_nmse", "pe
 
 def displaced(table: Path, folder: Path) -> Path:
     """Both images are cut to what they still share. The validation pairs stay in register."""
-    splits, random, rows = read_pairs(table), np.random.default_rng(0), []
+    splits = read_pairs(table)
+    random = np.random.default_rng(0)
+    rows = []
     markers = fit_markers(splits["train"])
-    names, scaling = [marker.name for marker in markers], markers if markers[0].arcsinh else None
+    names = [marker.name for marker in markers]
+    scaling = markers if markers[0].arcsinh else None
     folder.mkdir(parents=True, exist_ok=True)
     for index, (split, pair) in enumerate((name, pair) for name in ("train", "valid") for pair in splits[name]):
-        images, angle = read_pair(pair, markers), random.uniform(0, 2 * math.pi)
+        images = read_pair(pair, markers)
+        angle = random.uniform(0, 2 * math.pi)
         distance = random.uniform(5, 10) / PROTEIN_MPP if split == "train" else 0
         dx, dy = round(distance * math.cos(angle)), round(distance * math.sin(angle))
         whole = Rect.sized(*images.protein.shape[:0:-1])
-        part, he, protein = whole & whole.moved(dx, dy), f"{index}.png", f"{index}.ome.tif"
+        part = whole & whole.moved(dx, dy)
+        he = f"{index}.png"
+        protein = f"{index}.ome.tif"
         write_png(folder / he, images.he[part.scaled(DOWNSCALE).slices])
         write_multiplex(folder / protein, images.protein[:, *part.moved(-dx, -dy).slices], names, PROTEIN_MPP, scaling)
         rows.append({"he": he, "protein": protein, "patient": pair.patient, "split": split, "he_mpp": HE_MPP})

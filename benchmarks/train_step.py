@@ -34,9 +34,12 @@ TARGET_GB = 8
 @click.option("--steps", default=2 * R1_EVERY)
 def main(markers: int, untimed: int, steps: int, **changes: int) -> None:
     settings = Settings(method="multi-v-stain", warm_up=0, **changes)  # type: ignore[arg-type]
-    random, seconds, names = np.random.default_rng(0), [], [f"marker {index}" for index in range(markers)]
+    random = np.random.default_rng(0)
+    seconds = []
+    names = [f"marker {index}" for index in range(markers)]
     with joined_team() as team, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        example, side = Example(Path(folder, "e")), settings.crop * 5 // 4
+        example = Example(Path(folder, "e"))
+        side = settings.crop * 5 // 4
         np.save(Path(folder, "e.he.npy"), random.integers(0, 256, (side, side, 3), np.uint8))
         np.save(Path(folder, "e.protein.npy"), random.random((side // 4, side // 4, markers)).astype(np.float16))
         batches = Batches([example], settings, side=settings.crop // 4, device=team.device)
@@ -44,7 +47,8 @@ def main(markers: int, untimed: int, steps: int, **changes: int) -> None:
         encoder = Encoder(Vgg("vgg19"), (64, 128, 256, 512, 512))
         learner = Learner(Translator(markers, head=settings.head), names, settings, team, encoder)
         for step in range(1, untimed + steps + 1):
-            cuts, started = [batches.cut(step, place) for place in range(settings.batch)], time.perf_counter()
+            cuts = [batches.cut(step, place) for place in range(settings.batch)]
+            started = time.perf_counter()
             torch.stack(list(learner.step(batches.finish(cuts), step).values())).tolist()
             seconds.append(time.perf_counter() - started)
     on_gpu = team.device.type == "cuda"

@@ -31,10 +31,13 @@ class Case:
 
 def measure(model: Model, pairs: list[Pair], kind: str = "", strength: float = 0) -> Case:
     assert model.card.appearance is not None
-    scores, errors, total = [], [], PixelSums.none()
+    scores = []
+    errors = []
+    total = PixelSums.none()
     for pair in pairs:
         images = read_pair(pair, model.card.markers)
-        he, true = SPOILERS[kind](images.he, strength) if kind else images.he, images.protein
+        he = SPOILERS[kind](images.he, strength) if kind else images.he
+        true = images.protein
         if kind in GEOMETRIC:
             planes = (np.dstack([(255 * plane).astype(np.uint8)] * 3) for plane in true)
             true = np.stack([SPOILERS[kind](plane, strength)[..., 0] / 255 for plane in planes], dtype=np.float32)
@@ -54,7 +57,8 @@ def measure(model: Model, pairs: list[Pair], kind: str = "", strength: float = 0
 @click.option("--split", default="test")
 @click.option("--every", default=1, help="Take only every so many pairs.")
 def main(pairs: Path, model: str, split: str, every: int) -> None:
-    loaded, chosen = multivstain.load_model(model), read_pairs(pairs)[split][::every]
+    loaded = multivstain.load_model(model)
+    chosen = read_pairs(pairs)[split][::every]
     cases = [clean := measure(loaded, chosen)]
     click.echo(f"clean: r {clean.pearson:.2f}, {clean.flagged:.0%} flagged")
     for kind in SPOILERS:

@@ -27,7 +27,9 @@ SHOWN = {
     "B": ("CD20", "HLA-DR"),
     "other": ("CD31",),
 }
-HE_MPP, SPACING_UM, MARGIN_UM = 0.5, 16, 500
+HE_MPP = 0.5
+SPACING_UM = 16
+MARGIN_UM = 500
 _TRAINED_PX = 2048
 VALIDATED = {"threshold": 0.3, "density_r": 0.8, "colour_density_r": 0.4, "density_bias": 0.1}
 
@@ -44,7 +46,8 @@ class Tumour:
 
     @classmethod
     def generate(cls, side_um: int, radius_um: float, t_per_mm2: tuple[float, float, float]) -> "Tumour":
-        random, steps = np.random.default_rng(0), np.arange(SPACING_UM / 2, side_um, SPACING_UM)
+        random = np.random.default_rng(0)
+        steps = np.arange(SPACING_UM / 2, side_um, SPACING_UM)
         centres = np.stack(np.meshgrid(steps, steps), axis=-1).reshape(-1, 2)
         centres = (centres + random.integers(-2, 3, centres.shape) + 0.5).clip(max=side_um - 0.5)
         zones = np.digitize(np.hypot(*(centres - side_um / 2).T), [radius_um, radius_um + MARGIN_UM])

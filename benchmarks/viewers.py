@@ -28,7 +28,8 @@ def bioformats(tool: str, *arguments: object) -> str:
 
 
 def by_bioformats(path: Path, level: int, channel: int, tile: Rect, scratch: Path) -> NDArray[Any]:
-    crop, out = f"{tile.left},{tile.top},{tile.width},{tile.height}", scratch / "tile.tif"
+    crop = f"{tile.left},{tile.top},{tile.width},{tile.height}"
+    out = scratch / "tile.tif"
     bioformats("ImageConverter", "-overwrite", "-series", level, "-channel", channel, "-crop", crop, path, out)
     return tifffile.imread(out)
 

@@ -17,7 +17,8 @@ def setting_options(function: Callable[..., Outcome]) -> Callable[..., Outcome]:
     """An option for each setting. One that is not given stays None, and so leaves the file or the preset its say."""
     for field in reversed(msgspec.structs.fields(Settings)):
         kind, meta = get_args(field.type)
-        option, default = option_of(field.name), "by method" if field.default is None else field.default
+        option = option_of(field.name)
+        default = "by method" if field.default is None else field.default
         text = meta.description + ("" if kind is bool or default == "" else f"  [default: {default}]")
         if kind is bool:
             function = click.option(option, is_flag=True, default=None, help=text)(function)

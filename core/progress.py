@@ -16,7 +16,10 @@ class Progress:
     """Shows the label, throughput and time left. Use it as a context manager."""
 
     def __init__(self, label: str, total: float, unit: str, *, shown: bool) -> None:
-        self._label, self._total, self._unit, self._shown = label, total, f" {unit}", shown
+        self._label = label
+        self._total = total
+        self._unit = f" {unit}"
+        self._shown = shown
         self._done = 0.0
         self._started = self._logged = time.monotonic()
         self._bar = tqdm(

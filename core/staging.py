@@ -21,7 +21,8 @@ def staged(folder: Path, patterns: Sequence[str], *, overwrite: bool, inputs: It
     They take the place of those that the last such block wrote. One that someone has changed since is not removed.
     The first pattern names one file. It goes first and arrives last, so it never describes a mix of old and new.
     """
-    main, protected = patterns[0], {path.resolve() for path in inputs}
+    main = patterns[0]
+    protected = {path.resolve() for path in inputs}
 
     def check(names: Iterable[str]) -> None:
         for path in (folder / name for name in names):

@@ -81,17 +81,20 @@ def rows_of(
 
     Each row has a value in all `required` ones. A column that is absent may go by one of its `aliases`.
     """
-    columns, last = [*required, *present], 0
+    columns = [*required, *present]
+    last = 0
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             if found := _find_header(file, columns, aliases):
                 separator, start, header = found
                 if doubled := [name for name in header if name and header.count(name) > 1]:
                     raise MvsError(f"{path} has two columns named {doubled[0]}.\nRemove or rename one.")
-                first, titles = None, {}
+                first = None
+                titles = {}
                 for line, cells in _lines(file, separator):
                     if line == start:
-                        first, titles = cells, dict(zip(header, cells, strict=True))
+                        first = cells
+                        titles = dict(zip(header, cells, strict=True))
                     if line > max(start, last + 1) and _holds_rows(cells, separator, len(header)):
                         raise _unclosed_quote(path, last + 1)
                     # Tables that were joined repeat their header.

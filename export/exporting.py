@@ -66,13 +66,15 @@ def export(
     """
     if precision not in ("fp32", "fp16"):
         raise MvsError(f"--precision is {precision!r}.\nChoose fp32 or fp16.")
-    source, path = Path(checkpoint), Path(out)
+    source = Path(checkpoint)
+    path = Path(out)
     if tensorrt:
         engines.tensorrt()
         if path == engines.beside(path):
             raise MvsError(f"-o names the ONNX file, and the engine goes beside it.\nGive {path.with_suffix('.onnx')}.")
         check_replaceable(engines.beside(path), overwrite=overwrite, inputs=[source])
-    inputs, foreign = [source, *([Path(card)] if card else [])], card is not None or source.suffix.lower() == ".onnx"
+    inputs = [source, *([Path(card)] if card else [])]
+    foreign = card is not None or source.suffix.lower() == ".onnx"
     if foreign and (precision != "fp32" or context is not None):
         raise MvsError(
             "A wrapped model keeps its own types, and is always blended.\nLeave out --precision and --context."
@@ -85,7 +87,8 @@ def export(
         else:
             model, known = wrapped(source, Path(card) if card else None)
         with weights_set_aside(model, path, overwrite=overwrite) as folder:
-            geometry, errors = known.geometry, None
+            geometry = known.geometry
+            errors = None
             if loaded:
                 errors = measure_errors(model, loaded.translator, loaded.card.geometry, folder)
                 _check(errors, geometry, source, precision)

@@ -22,17 +22,20 @@ from multivstain.train.networks.unet import IMAGE_FED, LEAK, Down, Output, Trans
 
 Array = NDArray[np.float64]
 
-INPUT, OUTPUT = "rgb", "markers"
+INPUT = "rgb"
+OUTPUT = "markers"
 
 # The newest that both TensorRT 10 and ONNX Runtime take without question.
-OPSET, _IR_VERSION = 18, 8
+OPSET = 18
+_IR_VERSION = 8
 
 # After doubling, three taps fall on two source pixels: as (a, a, b) for one output, and (a, b, b) for the next.
 _PHASES = np.array([[[1, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]], np.float64)
 
 
 def rewritten(network: Network, geometry: Geometry) -> onnx.ModelProto:
-    graph, members = Builder(), members_of(network)
+    graph = Builder()
+    members = members_of(network)
     image = graph.add("Transpose", graph.add("Cast", INPUT, to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
     outputs = [
         _residual(graph, image, each, geometry) if isinstance(each, Residual) else _paper(graph, image, each, geometry)
@@ -45,7 +48,8 @@ def rewritten(network: Network, geometry: Geometry) -> onnx.ModelProto:
 
 
 def _paper(graph: Builder, image: str, network: Translator, geometry: Geometry) -> str:
-    x, skips = image, []
+    x = image
+    skips = []
     for index, block in enumerate([*network.encoder, network.centre_down]):
         assert isinstance(block, Down)
         weight, bias = _folded(block.conv, block.norm)
@@ -131,7 +135,8 @@ def _array(tensor: Tensor | None) -> Array:
 
 
 def _folded(conv: nn.Conv2d, norm: nn.BatchNorm2d | None = None) -> tuple[Array, Array]:
-    weight, bias = _array(conv.weight), np.zeros(conv.out_channels) if conv.bias is None else _array(conv.bias)
+    weight = _array(conv.weight)
+    bias = np.zeros(conv.out_channels) if conv.bias is None else _array(conv.bias)
     if norm is None:
         return weight, bias
     gain = _array(norm.weight) / np.sqrt(_array(norm.running_var) + norm.eps)

@@ -48,7 +48,8 @@ def measure_errors(model: onnx.ModelProto, network: Network, geometry: Geometry,
 
     `geometry` is the checkpoint's, so the graph is given at least that much context, whatever it cuts off.
     """
-    stride, scale = geometry.stride, geometry.downscale
+    stride = geometry.stride
+    scale = geometry.downscale
     side = geometry.fixed_side or geometry.context + round_up(_COMPARED_UM * scale, stride)
     image = generate_section(side + stride, side + stride, seed=1, glass=True).rgb
     first, second = image[:side, :side], image[stride:, stride:]

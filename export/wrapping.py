@@ -27,7 +27,8 @@ input_mpp = 0.5
 input_range = [-1, 1]   # what the network takes for black and for white
 output_range = [-1, 1]  # what it gives for none and for full scale"""
 
-_INPUT, _OUTPUT = "wrapper/rgb", "wrapper/markers"
+_INPUT = "wrapper/rgb"
+_OUTPUT = "wrapper/markers"
 # The first with Round, and with Clip's limits as inputs. Every back end's tail needs both.
 _LEAST_OPSET = 11
 # Enough for eight halvings.
@@ -92,7 +93,8 @@ def _load(path: Path) -> onnx.ModelProto:
 
 def _feed(model: onnx.ModelProto, said: Description, source: Path) -> int | None:
     """Replace the graph's input by nodes that make it from uint8 RGB. Returns the side that it insists on, if any."""
-    graph, weights = model.graph, {tensor.name for tensor in model.graph.initializer}
+    graph = model.graph
+    weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in graph.input if value.name not in weights]
     shape = [d.dim_value or None for d in inputs[0].type.tensor_type.shape.dim] if len(inputs) == 1 else []
     if len(shape) != 4 or 3 not in (shape[1], shape[3]) or shape[0] not in (1, None, -1):
@@ -100,7 +102,8 @@ def _feed(model: onnx.ModelProto, said: Description, source: Path) -> int | None
     sides = {side if side and side > 0 else None for side in (shape[2:] if shape[1] == 3 else shape[1:3])}
     if len(sides) > 1:
         raise ModelError(f"{source} takes images of one size that is not square.\nExport it square, or of free size.")
-    new, (black, white) = Builder("wrapper/in/"), said.input_range
+    new = Builder("wrapper/in/")
+    black, white = said.input_range
     x = new.add("Cast", _INPUT, to=TensorProto.FLOAT)
     if said.channel_order.lower() == "bgr":
         x = new.add("Gather", x, np.array([2, 1, 0]), axis=3)
@@ -118,7 +121,8 @@ def _feed(model: onnx.ModelProto, said: Description, source: Path) -> int | None
 
 
 def _geometry(said: Description, own_side: int | None, description: Path) -> Geometry:
-    output_mpp, side = said.output_mpp or said.input_mpp, said.size or own_side
+    output_mpp = said.output_mpp or said.input_mpp
+    side = said.size or own_side
     downscale = round(output_mpp / said.input_mpp)
     if not math.isclose(downscale * said.input_mpp, output_mpp, rel_tol=1e-3) or (side or 0) % downscale:
         raise ModelError(f"In {description}, an output pixel is no whole number of input pixels.\nCorrect output_mpp.")
@@ -147,13 +151,16 @@ def _finish(model: onnx.ModelProto, said: Description, side: int, geometry: Geom
     if (name := said.output or (names[0] if len(names) == 1 else None)) not in names or name is None:
         raise ModelError(f"{source} has the outputs {', '.join(names)}.\nName one in the card, as output = 'NAME'.")
     graph.output.sort(key=lambda value: value.name != name)
-    shape, count, small = _run(model, (side, side), source)[0].shape, len(said.markers), side // geometry.downscale
+    shape = _run(model, (side, side), source)[0].shape
+    count = len(said.markers)
+    small = side // geometry.downscale
     if shape not in ((count, small, small), (small, small, count)):
         raise ModelError(
             f"For {side} px, {source} gives the shape {shape}, and its card implies {(count, small, small)}.\n"
             "Correct markers or output_mpp. A network that cuts a margin off must pad it back."
         )
-    new, (none, full) = Builder("wrapper/out/"), said.output_range
+    new = Builder("wrapper/out/")
+    none, full = said.output_range
     x = new.add("Cast", name, to=TensorProto.FLOAT)
     if shape[0] != count:
         x = new.add("Transpose", x, perm=[0, 3, 1, 2])

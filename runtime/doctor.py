@@ -48,7 +48,8 @@ class Diagnosis:
 
 def diagnose(model: PathLike | Model = "demo") -> Diagnosis:
     """Start each back end, check it against the model's reference, and time it. No engine is built."""
-    loaded, gpus = load_model(model), driver.find_gpus()
+    loaded = load_model(model)
+    gpus = driver.find_gpus()
     versions = {"multi-v-stain": __version__, "python": platform.python_version()}
     for name in _PACKAGES:
         for distribution in importlib.metadata.distributions(name=name):
@@ -76,9 +77,11 @@ def _check(name: str, model: Model) -> Check:
     try:
         setup = Setup.choose(model.file, backend=name)
         extent = Rect.sized(setup.layout.step, setup.layout.step)
-        window, shape = setup.layout.largest_window(extent), setup.largest_input(extent)
+        window = setup.layout.largest_window(extent)
+        shape = setup.largest_input(extent)
         runner = choice.start_checked(name, setup.request, shape, named=False)
-        tail, host_bytes = setup.request.tail, runner.backend.host_bytes
+        tail = setup.request.tail
+        host_bytes = runner.backend.host_bytes
         pixels = host_bytes(3 * shape[0] * shape[1]).reshape(*shape, 3)
         pixels.fill(200)
         out = host_bytes(len(tail.channels) * window.area * np.dtype(tail.dtype).itemsize)

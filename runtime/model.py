@@ -29,7 +29,9 @@ class Model:
     """Keeps its last back end running, so that many images pay for one start."""
 
     def __init__(self, file: ModelFile) -> None:
-        self.file, self.path, self.card = file, file.path, file.card
+        self.file = file
+        self.path = file.path
+        self.card = file.card
         self._started: dict[tuple[str, Request], Runner] = {}
 
     @property
@@ -82,7 +84,8 @@ class Model:
 
     def runner(self, setup: Setup, extent: Rect) -> Runner:
         """A back end that is ready and checked for an output of `extent`."""
-        key, shape = (setup.backend, setup.request), setup.largest_input(extent)
+        key = (setup.backend, setup.request)
+        shape = setup.largest_input(extent)
         if (runner := self._started.get(key)) is None:
             self._started = {}
             runner = choice.start(*key, shape)

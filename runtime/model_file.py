@@ -89,7 +89,8 @@ def _card_text(graph: onnx.ModelProto) -> str:
 
 
 def _has_whole_reference(card: Card) -> bool:
-    reference, geometry = card.reference, card.geometry
+    reference = card.reference
+    geometry = card.geometry
     return (
         reference is not None
         and len(reference.tile) == 3 * geometry.least_side**2

@@ -44,6 +44,7 @@ class Options:
 
     def digest(self, model: Model, roi: "Outline | None") -> str:
         """Where the work is done is left out: every back end must give the same stain."""
-        channels, mpp = channels_of(model.markers, self.markers), self.mpp and float(self.mpp)
+        channels = channels_of(model.markers, self.markers)
+        mpp = self.mpp and float(self.mpp)
         asked = mpp, channels, self.dtype, self.tissue, self.tile, self.blend, roi and roi.shape.wkb_hex
         return hashlib.sha256(repr(asked).encode()).hexdigest()[:16]

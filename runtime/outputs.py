@@ -36,7 +36,8 @@ def distinct_names(paths: Mapping[str, Path], taken: Iterable[str] = ()) -> dict
     """By key: each path's own name, or where that is shared, one with its folder, its ending or a hash of its key."""
 
     def choices(key: str, path: Path) -> list[str]:
-        name, digest = _name_of(path), hashlib.sha256(os.fsencode(key)).hexdigest()[:10]
+        name = _name_of(path)
+        digest = hashlib.sha256(os.fsencode(key)).hexdigest()[:10]
         names = [name, f"{path.absolute().parent.name}_{name}", f"{name}_{path.suffix[1:]}", f"{name}_{digest}"]
         return list(map(_fitting, names))
 

@@ -78,13 +78,21 @@ class _Feed:
     """What the feeders share. Each of them calls `run`."""
 
     def __init__(self, job: Job, runner: Runner, workers: Workers, store: Store) -> None:
-        self._job, self._runner, self._workers, self._store = job, runner, workers, store
-        self._waiting, self._taking = iter(job.blocks), threading.Lock()
-        self.done, self.stop = queue.SimpleQueue[int](), threading.Event()
+        self._job = job
+        self._runner = runner
+        self._workers = workers
+        self._store = store
+        self._waiting = iter(job.blocks)
+        self._taking = threading.Lock()
+        self.done = queue.SimpleQueue[int]()
+        self.stop = threading.Event()
 
     def run(self) -> None:
-        job, tail, host_bytes = self._job, self._runner.request.tail, self._runner.backend.host_bytes
-        markers, largest = len(tail.channels), job.layout.largest_window(job.mask.extent)
+        job = self._job
+        tail = self._runner.request.tail
+        host_bytes = self._runner.backend.host_bytes
+        markers = len(tail.channels)
+        largest = job.layout.largest_window(job.mask.extent)
         inputs = host_bytes(3 * job.layout.input_of(largest).area)
         outputs = host_bytes(markers * largest.area * tail.dtype.itemsize)
         while block := self._next_block():
@@ -106,7 +114,8 @@ class _Feed:
 
     def _stain(self, window: Rect, inputs: NDArray[np.uint8], values: NDArray[Any]) -> bool:
         """Fill `values`, unless the job has been stopped."""
-        needed, reader = self._job.layout.input_of(window), self._job.reader
+        needed = self._job.layout.input_of(window)
+        reader = self._job.reader
         space: Rgb = np.ndarray((*needed.shape, 3), np.uint8, inputs)
         with self._workers.timing("read"):
             pixels = reader.read(needed, space, self._workers.spread("read"))

@@ -162,7 +162,8 @@ class Layout:
         if not (box := _bounding_box(occupied, region)):
             return
         inside = occupied[box.slices]
-        across, down = self._costs_of_cuts(inside.T), self._costs_of_cuts(inside)
+        across = self._costs_of_cuts(inside.T)
+        down = self._costs_of_cuts(inside)
         costs = np.concatenate([across, down])
         if not len(costs) or costs.min() >= self._cost(*map(np.array, box.shape)):
             yield box

@@ -19,7 +19,8 @@ from multivstain.slides.output.metadata import FULL_SCALE
 
 _MOST_DEVICES = 16
 # An image is cut into at least this many windows, down to a side in output pixels at which context dominates.
-_FEWEST_WINDOWS, _LEAST_STEP = 3, 256
+_FEWEST_WINDOWS = 3
+_LEAST_STEP = 256
 
 
 @dataclass(frozen=True)
@@ -44,19 +45,23 @@ class Setup:
         blend: int | None = None,
     ) -> "Setup":
         check_choice("dtype", dtype, list(FULL_SCALE))
-        channels, numbers, card = channels_of(model.card.marker_names, markers), _devices(devices), model.card
+        channels = channels_of(model.card.marker_names, markers)
+        numbers = _devices(devices)
+        card = model.card
         gpus = choice.gpus_for(backend, numbers)
         layout = Layout.choose(card.geometry, tile=tile, blend=blend, fitting=choice.largest_tile(model, gpus))
         layout = replace(layout, has_few_shapes=bool(gpus))
         tail = Tail(channels, lanes_give_uint8(layout, np.dtype(dtype)))
         assert card.reference is not None
         most_side = max(layout.most_side, card.reference.kept + card.geometry.context)
-        request, free = Request(model, tail, most_side, numbers), tile is None and card.geometry.exact
+        request = Request(model, tail, most_side, numbers)
+        free = tile is None and card.geometry.exact
         return cls(layout, np.dtype(dtype), backend, request, has_gpu=bool(gpus), tile_is_free=free)
 
     def fitted_to(self, extent: Rect) -> "Setup":
         """On a CPU a small image gets smaller windows, which keep all lanes busy and are quicker to check."""
-        step, stride = self.layout.step, self.layout.stride
+        step = self.layout.step
+        stride = self.layout.stride
         if self.tile_is_free and not self.has_gpu:
             while extent.area < _FEWEST_WINDOWS * step**2 and step > _LEAST_STEP and step % (2 * stride) == 0:
                 step //= 2

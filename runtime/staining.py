@@ -64,7 +64,8 @@ class Summary:
 
     @classmethod
     def of(cls, slide: Path, output: Path, metadata: Metadata) -> "Summary":
-        made, (height, width) = metadata.provenance, metadata.mask.extent.shape
+        made = metadata.provenance
+        height, width = metadata.mask.extent.shape
         names = [marker.name for marker in made.markers]
         by = made.backend, made.model_hash, made.model_note
         return cls(slide, output, names, width, height, metadata.mpp, made.stained_mm2, *by)
@@ -110,7 +111,8 @@ def stain(
         blend=blend,
         skip_stain_check=skip_stain_check,
     )
-    model, output = load_model(model), output_path(Path(slide), out)
+    model = load_model(model)
+    output = output_path(Path(slide), out)
     with Slide(Path(slide), mpp=mpp, colour=model.card.colour) as opened, claimed(output):
         return Staining(opened, model, options).write(output, overwrite=overwrite, progress=progress)
 
@@ -119,7 +121,10 @@ class Staining:
     """An open slide, with the model and options that it is to be stained with."""
 
     def __init__(self, slide: Slide, model: Model, options: Options) -> None:
-        self._slide, self._model, self._options, self._roi = slide, model, options, _read_roi(options.roi, slide)
+        self._slide = slide
+        self._model = model
+        self._options = options
+        self._roi = _read_roi(options.roi, slide)
 
     def change_since(self, made: Provenance) -> str | None:
         """Why the stain with that provenance is not this one, or None if it is."""
@@ -139,8 +144,12 @@ class Staining:
 
     def write(self, output: Path, *, overwrite: bool, progress: bool) -> Summary:
         """The caller has claimed `output`."""
-        started, slide, model, options = time.perf_counter(), self._slide, self._model, self._options
-        setup, geometry = options.setup(model), model.card.geometry
+        started = time.perf_counter()
+        slide = self._slide
+        model = self._model
+        options = self._options
+        setup = options.setup(model)
+        geometry = model.card.geometry
         check_fine_enough(slide.mpp, geometry.input_mpp, name=str(slide.path))
         check_fits_glass(slide.bounds, slide.mpp, name=str(slide.path))
         inputs = [*slide.files, model.path, *([Path(options.roi)] if options.roi else [])]
@@ -176,7 +185,8 @@ class Staining:
 
     def _start(self, source: Raster, output_mpp: Mpp, setup: Setup, workers: Workers) -> tuple[Job, Runner]:
         """Find the tissue and prepare its windows in the background, while this thread starts the back end."""
-        slide, running = self._slide, threading.Event()
+        slide = self._slide
+        running = threading.Event()
         extent = source.extent.on_grid(setup.layout.geometry.downscale)
 
         def plan() -> Job:
@@ -200,7 +210,8 @@ class Staining:
         return planned.result(), runner
 
     def _to_stain(self, source: Raster, extent: Rect, output_mpp: Mpp, spread: Spread) -> tuple[Raster, Mask]:
-        slide, options = self._slide, self._options
+        slide = self._slide
+        options = self._options
         if options.tissue == "all" and options.skip_stain_check:
             return source, Mask.full(extent)
         places = Places(slide.levels, extent, output_mpp, spread)
@@ -211,7 +222,9 @@ class Staining:
         return places.without_fill(source), places.to_stain
 
     def _provenance(self, setup: Setup, backend: str, stained_mm2: float, checksum: str) -> Provenance:
-        slide, card, options = self._slide, self._model.card, self._options
+        slide = self._slide
+        card = self._model.card
+        options = self._options
         return Provenance(
             model_note=card.note,
             model_hash=self._model.hash,

@@ -34,7 +34,9 @@ class Canvas:
     """One block while its windows arrive."""
 
     def __init__(self, rect: Rect, markers: int, layout: Layout, dtype: np.dtype[Any]) -> None:
-        self._rect, self._layout, self._dtype = rect, layout, dtype
+        self._rect = rect
+        self._layout = layout
+        self._dtype = dtype
         self._pixels = np.zeros((markers, *rect.shape), np.uint8 if lanes_give_uint8(layout, dtype) else np.float32)
 
     def add(self, window: Rect, values: NDArray[Any], *, is_only: bool = False) -> None:
@@ -43,11 +45,13 @@ class Canvas:
             self._pixels = values
             return
         part = window & self._rect
-        source, target = values[:, *part.within(window)], self._pixels[:, *part.within(self._rect)]
+        source = values[:, *part.within(window)]
+        target = self._pixels[:, *part.within(self._rect)]
         if not self._layout.overlap:
             target[...] = source
             return
-        step, overlap = self._layout.step, self._layout.overlap
+        step = self._layout.step
+        overlap = self._layout.overlap
         rows = feather(window.top, np.arange(part.top, part.bottom), step=step, overlap=overlap)
         columns = feather(window.left, np.arange(part.left, part.right), step=step, overlap=overlap)
         target += source * np.outer(rows, columns)

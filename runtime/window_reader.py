@@ -88,7 +88,9 @@ class Reader:
         """None where a tile is missing or damaged, or where the CPU is the better or the only way."""
         recipe = self._recipe
         assert recipe is not None
-        tiles, source, sampling = recipe.tiles, recipe.source_of(rect), recipe.sampling_of(rect)
+        tiles = recipe.tiles
+        source = recipe.source_of(rect)
+        sampling = recipe.sampling_of(rect)
         grid = tiles.grid_of(source)
         if grid.area < FEWEST_TILES or (sampling and not runner.backend.resamples):
             return None
@@ -103,10 +105,8 @@ class Reader:
         if expected[::16, ::16, 1].std() < _LEAST_DEVIATION or not (window := self._undecoded(runner, rect, spread)):
             return
         for decoded in runner.decoded_by_each_gpu(window):
-            mean, most = (
-                cv2.norm(decoded, expected, cv2.NORM_L1) / decoded.size,
-                cv2.norm(decoded, expected, cv2.NORM_INF),
-            )
+            mean = cv2.norm(decoded, expected, cv2.NORM_L1) / decoded.size
+            most = cv2.norm(decoded, expected, cv2.NORM_INF)
             if mean > _MOST_MEAN_DIFFERENCE or most > _MOST_DIFFERENCE:
                 raise BackendError(f"the GPU's JPEG decoder is off by {most:.0f} levels on this slide")
         self._proven = True

@@ -70,7 +70,8 @@ def read_multiplex(path: Path) -> Multiplex:
             root = ElementTree.fromstring(tiff.ome_metadata or "<none/>")
             series = tiff.series[0]
             check_marker_count(series.sizes.get("channel", 1), path)
-            channels, axes = _whole(series, path), series.axes
+            channels = _whole(series, path)
+            axes = series.axes
     except MvsError:
         raise
     except Exception as error:  # Each codec has its own error type.

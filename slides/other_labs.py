@@ -19,7 +19,8 @@ _GAMMA = (0.75, 1.6)
 # Old or overstained slides have little more than one hue, so colour alone tells nothing there.
 _FADED_SHARE = 0.3
 # Most scanners set their white on the glass, so it is more often lighter than darker.
-_GLASS_SHADE, _GLASS_CAST = (-0.12, 0.06), 0.015
+_GLASS_SHADE = (-0.12, 0.06)
+_GLASS_CAST = 0.015
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,9 @@ def fit_markers(training: Sequence[Pair]) -> tuple[Marker, ...]:
             raise MvsError("There is no marker to learn.\nRun mvs-prepare with other --markers.")
         return tuple(marker for marker in first.markers if not marker.is_blank)
     names = first.names
-    kinds, percentiles, peaks = {}, [], []
+    kinds = {}
+    percentiles = []
+    peaks = []
     for pair in training:
         channels = in_order(read_multiplex(pair.protein), names, pair.protein)
         kinds["float" if channels.dtype.kind == "f" else channels.dtype.name] = pair.protein
@@ -96,7 +98,8 @@ def fit_markers(training: Sequence[Pair]) -> tuple[Marker, ...]:
     if len(kinds) > 1:
         examples = " and ".join(f"{path} is {kind}" for kind, path in kinds.items())
         raise MvsError(f"The protein images are on different scales: {examples}.\nSave them all alike.")
-    percentile, peak = np.max(percentiles, axis=0), np.max(peaks, axis=0)
+    percentile = np.max(percentiles, axis=0)
+    peak = np.max(peaks, axis=0)
     if empty := [name for name, value in zip(names, peak, strict=True) if value <= 0]:
         raise MvsError(f"{', '.join(empty)} is zero in every training image.\nRemove that channel.")
     scaled_to = 255.0 if "uint8" in kinds else 1.0 if "float" in kinds and peak.max() <= 1 else None
@@ -132,7 +135,8 @@ def in_order(multiplex: Multiplex, names: Sequence[str], path: Path) -> NDArray[
 
 def _he_of(pair: Pair, multiplex: Multiplex) -> ArrayRaster:
     pixels = read_rgb(pair.he, pair.colour)
-    he_sides, protein_sides = np.array(pixels.shape[1::-1]), np.array(multiplex.channels.shape[:0:-1])
+    he_sides = np.array(pixels.shape[1::-1])
+    protein_sides = np.array(multiplex.channels.shape[:0:-1])
     ratio_x, ratio_y = protein_sides / he_sides
     implied = multiplex.mpp and (float(multiplex.mpp[0] * ratio_x), float(multiplex.mpp[1] * ratio_y))
     option = "the column he_mpp"

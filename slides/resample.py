@@ -93,7 +93,8 @@ class Warped:
         def warp_row(row: int) -> None:
             for column in range(grid.left, grid.right):
                 cell = Rect.cell(column, row, _WARP_CELL, _WARP_CELL)
-                crop, part = self._source_of(cell), cell & rect
+                crop = self._source_of(cell)
+                part = cell & rect
                 x, y = self._source_xy(cell.left, cell.top)
                 out[part.within(rect)] = cv2.warpAffine(
                     pixels[crop.within(held)],

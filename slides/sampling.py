@@ -61,7 +61,8 @@ class Recipe:
 
 def recipe_of(view: Raster) -> Recipe | None:
     """None for a view of anything but JPEG tiles, or with any other change than that of size."""
-    extent, step = view.extent, (1.0, 1.0)
+    extent = view.extent
+    step = (1.0, 1.0)
     if isinstance(view, Halved):
         return Recipe(view.tiles, extent, factor=2, interpolates_chroma=False)
     if isinstance(view, Warped):

@@ -25,7 +25,8 @@ from multivstain.slides.readers.opened import Scan, check_decodable, decoding, n
 from multivstain.slides.readers.openslide import open_vendor
 from multivstain.slides.readers.tiff import check_headers, open_tiff, suits_openslide
 
-_FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 64, 16384
+_FINGERPRINT_SAMPLES = 64
+_SAMPLE_BYTES = 16384
 _CHECKSUM_BYTES = 2**22
 
 # What tifffile finds wrong with a file reaches the user as our own error.
@@ -48,13 +49,20 @@ class Slide:
         field_um: tuple[float, float] | None = None,
         option: str = "--mpp",
     ) -> None:
-        self.path, self._colour, self._given, self._field_um, self._option = path, colour, mpp, field_um, option
+        self.path = path
+        self._colour = colour
+        self._given = mpp
+        self._field_um = field_um
+        self._option = option
         with ExitStack() as stack, decoding(path):
             self._scan = _open(path, stack)
             self._states = _states_of(self._scan.files)
             self._stack = stack.pop_all()
-        self.bounds, self.scanner, self.files = self._scan.bounds, self._scan.scanner, self._scan.files
-        self.whole, self.objective = self._scan.whole or self.bounds, self._scan.objective
+        self.bounds = self._scan.bounds
+        self.scanner = self._scan.scanner
+        self.files = self._scan.files
+        self.whole = self._scan.whole or self.bounds
+        self.objective = self._scan.objective
 
     def __enter__(self) -> "Slide":
         return self
@@ -68,7 +76,8 @@ class Slide:
 
     @cached_property
     def mpp(self) -> Mpp:
-        claimed, field = self._scan.claimed_mpp, self._field_um
+        claimed = self._scan.claimed_mpp
+        field = self._field_um
         if field and not self.states_sound_size:
             claimed = field[0] / self.bounds.width, field[1] / self.bounds.height
         return checked_mpp(claimed, self._given, name=str(self.path), option=self._option)
@@ -97,7 +106,8 @@ class Slide:
 
     def checksum(self) -> str:
         """The CRC-32 of every byte, which shows any change to the slide."""
-        crc, buffer = 0, memoryview(bytearray(_CHECKSUM_BYTES))
+        crc = 0
+        buffer = memoryview(bytearray(_CHECKSUM_BYTES))
         for file in self.files:
             with decoding(file), file.open("rb", buffering=0) as stream:
                 while count := stream.readinto(buffer):

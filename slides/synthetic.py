@@ -19,9 +19,11 @@ from multivstain.slides.raster import Rgb
 MPP = 0.25
 
 # Absorbance of red, green and blue for one unit of each dye.
-_HAEMATOXYLIN, _EOSIN = (0.85, 1.05, 0.45), (0.12, 0.80, 0.45)
+_HAEMATOXYLIN = (0.85, 1.05, 0.45)
+_EOSIN = (0.12, 0.80, 0.45)
 _GLASS = 244
-_GLAND_SPACING, _PIXELS_PER_STROMAL_CELL = 640, 5000
+_GLAND_SPACING = 640
+_PIXELS_PER_STROMAL_CELL = 5000
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,10 @@ def generate_section(width: int, height: int, *, seed: int = 0, glass: bool = Fa
     if glass:
         rows, columns = (np.linspace(-1, 1, side, dtype=np.float32) ** 2 for side in (height, width))
         tissue = rows[:, None] + columns + 0.06 * noise(*[max(width, height) // 6 + 1] * 2) < 0.62
-    is_nucleus, is_epithelium = (nuclei > 0) & tissue, (epithelium > 0) & (lumen == 0) & tissue
-    solid, grain = tissue & (lumen == 0), noise(4, 4)
+    is_nucleus = (nuclei > 0) & tissue
+    is_epithelium = (epithelium > 0) & (lumen == 0) & tissue
+    solid = tissue & (lumen == 0)
+    grain = noise(4, 4)
     stroma = np.clip(0.55 + 0.2 * noise(40, 8) + 0.12 * noise(10, 30), 0.02, None)
     eosin = np.where(is_nucleus, 0.25, np.where(is_epithelium, 0.8, stroma)) * (1 + 0.1 * grain)
     haematoxylin = np.where(is_nucleus, np.float32(1), np.where(is_epithelium, np.float32(0.3), np.float32(0.08)))

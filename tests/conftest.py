@@ -30,7 +30,8 @@ def pytest_runtest_makereport(item):
     """With MVS_TEST_ALL set, only a test that needs a GPU may be skipped."""
     report = yield
     if report.skipped and os.environ.get("MVS_TEST_ALL") and "real_gpu" not in item.keywords:
-        report.outcome, report.longrepr = "failed", f"MVS_TEST_ALL forbids this skip: {report.longrepr[2]}"
+        report.outcome = "failed"
+        report.longrepr = f"MVS_TEST_ALL forbids this skip: {report.longrepr[2]}"
     return report
 
 

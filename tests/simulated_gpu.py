@@ -45,9 +45,14 @@ def as_library(implementation, signatures, faults):
 class Driver:
     def __init__(self):
         self.memory_bytes = 80 * 2**30
-        self.faults, self.memory, self.streams, self.events, self.windows_run = [], {}, {}, {}, [0, 0]
+        self.faults = []
+        self.memory = {}
+        self.streams = {}
+        self.events = {}
+        self.windows_run = [0, 0]
         self.captures = []
-        self.local, self.handles = threading.local(), itertools.count(100)
+        self.local = threading.local()
+        self.handles = itertools.count(100)
 
     @property
     def gpu(self):
@@ -81,7 +86,8 @@ class Driver:
         return handle
 
     def allocate(self, count, pinned=False):
-        block, gpu = np.full(count, 0xAB, np.uint8), self.gpu
+        block = np.full(count, 0xAB, np.uint8)
+        gpu = self.gpu
         self.memory[block.ctypes.data] = None if pinned else gpu, block
         return block.ctypes.data
 
@@ -174,7 +180,11 @@ class Nvjpeg:
     """Like the real one, it converts colours whenever it is asked for RGB, and takes no notice of damage."""
 
     def __init__(self, cuda):
-        self.cuda, self.batches, self.batches_decoded, self.error, self.fails_after = cuda, {}, 0, 0, np.inf
+        self.cuda = cuda
+        self.batches = {}
+        self.batches_decoded = 0
+        self.error = 0
+        self.fails_after = np.inf
 
     def nvjpegCreateEx(self, backend, device_allocator, pinned_allocator, flags, handle):
         handle[0] = self.cuda.gpu + 1
@@ -271,7 +281,8 @@ def fitting(method, function):
 
 def tensorrt(cuda, real):
     """The real builder. What it parsed is then executed by ONNX Runtime, behind TensorRT's signatures."""
-    graphs, parsed = {}, []
+    graphs = {}
+    parsed = []
 
     class OnnxParser(real.OnnxParser):
         def parse(self, model, path):
@@ -286,7 +297,8 @@ def tensorrt(cuda, real):
 
     def context(session, strategy):
         assert strategy == real.ExecutionContextAllocationStrategy.USER_MANAGED
-        state, api = {}, real.IExecutionContext
+        state = {}
+        api = real.IExecutionContext
 
         def execute(stream):
             cuda.at(*state["scratch"])
@@ -338,7 +350,9 @@ def ort_session(cuda, real, model, threads, folder, provider, **options):
 
 def install_torch(cuda, monkeypatch):
     """Tensors stay on the CPU and compute at once, after the work that is already queued on their stream."""
-    local, computed, sampled = threading.local(), torch_lanes._CudaLane._computed, torch_lanes.sampled
+    local = threading.local()
+    computed = torch_lanes._CudaLane._computed
+    sampled = torch_lanes.sampled
 
     def drained_then_computed(lane, image):
         cuda.drain(lane._stream.cuda_stream)

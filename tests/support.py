@@ -104,8 +104,10 @@ def write_tiff(path, rgb, mpp=0.25, **options):
 
 def damage_tile(path, index, how):
     with tifffile.TiffFile(path, mode="r+b") as tiff:
-        page, file = tiff.pages[0], tiff.filehandle
-        sizes, offsets = list(page.databytecounts), list(page.dataoffsets)
+        page = tiff.pages[0]
+        file = tiff.filehandle
+        sizes = list(page.databytecounts)
+        offsets = list(page.dataoffsets)
         if how == "cut":
             sizes[index] //= 2
         elif how == "missing":
@@ -149,10 +151,8 @@ def write_geojson(path, *features):
 
 def with_bounds(monkeypatch, **bounds):
     """OpenSlide reports them for every slide, as it does for an MRXS."""
-    known, original = (
-        {f"openslide.bounds-{k}": str(v) for k, v in bounds.items()},
-        openslide.lowlevel.get_property_value,
-    )
+    known = {f"openslide.bounds-{k}": str(v) for k, v in bounds.items()}
+    original = openslide.lowlevel.get_property_value
     monkeypatch.setattr(openslide.lowlevel, "get_property_value", lambda s, name: known.get(name) or original(s, name))
 
 

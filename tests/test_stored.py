@@ -17,7 +17,8 @@ from multivstain.train.checkpoint import load_checkpoint
 @pytest.mark.parametrize("stored", sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name)
 def test_stored_files_give_the_stored_stain(stored, tmp_path):
     with multivstain.open(stored / "stain.ome.tif") as stain:
-        expected, provenance = np.asarray(stain.levels[0]).astype(int), stain.provenance
+        expected = np.asarray(stain.levels[0]).astype(int)
+        provenance = stain.provenance
         assert stain.markers == [marker.name for marker in MARKERS]
         assert stain.mask.pixel_count == 75 * 50
     assert multivstain.load_model(stored / "model.onnx").hash == provenance["model_hash"]

@@ -61,7 +61,8 @@ def load_checkpoint(path: Path) -> Checkpoint:
         if WEIGHTS_KEY in contents:
             card, shape, translator = import_histoplexer(contents[WEIGHTS_KEY], path)
             return Checkpoint(card, shape, translator.eval())
-        card, shape = parse_card(contents["card"], source=str(path)), msgspec.convert(contents["shape"], Shape)
+        card = parse_card(contents["card"], source=str(path))
+        shape = msgspec.convert(contents["shape"], Shape)
         network = shape.build(len(card.markers))
         network.load_state_dict(contents["weights"])
     except MvsError:

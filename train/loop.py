@@ -70,7 +70,8 @@ def train(
     `note` travels in the card, and from there into every stain. An unfinished run in `out` goes on if its settings and
     data are the same; with `resume`, a finished one is no error either.
     """
-    started, folder = time.perf_counter(), RunFolder(Path(out))
+    started = time.perf_counter()
+    folder = RunFolder(Path(out))
     settings = (settings or Settings()).with_paths(lambda path: str(Path(path).resolve()))
     parent = load_parent(settings.init) if settings.init else None
     if parent:
@@ -129,7 +130,10 @@ class _Run:
     def __init__(
         self, settings: Settings, folder: RunFolder, team: Team, parent: Checkpoint | None, *, progress: bool
     ) -> None:
-        self._settings, self._folder, self._team, self._parent = settings, folder, team, parent
+        self._settings = settings
+        self._folder = folder
+        self._team = team
+        self._parent = parent
         self._progress = progress
         if settings.batch % team.size:
             raise MvsError(f"--batch is {settings.batch}, for {team.size} processes.\nGive a multiple of {team.size}.")
@@ -149,7 +153,8 @@ class _Run:
         )
 
     def read(self, splits: dict[str, list[Pair]] | None, slides: Sequence[Entry]) -> Data:
-        settings, cache = self._settings, self._folder.examples
+        settings = self._settings
+        cache = self._folder.examples
         data = read_real(splits["train"], splits["valid"], settings, cache) if splits else None
         if self._teacher:
             data = with_lessons(data, self._teacher, slides, settings, cache, progress=self._progress)
@@ -159,7 +164,9 @@ class _Run:
         return data
 
     def train(self, data: Data, note: str, *, overwrite: bool) -> None:
-        settings, folder, team = self._settings, self._folder, self._team
+        settings = self._settings
+        folder = self._folder
+        team = self._team
         side = self._crop_side(data.examples)
         team.once(lambda: folder.begin(settings, overwrite=overwrite))
         card = self._card(data, note or team.once(folder.note))
@@ -182,7 +189,8 @@ class _Run:
 
     def _crop_side(self, examples: Examples) -> int:
         """In pixels of the protein image."""
-        settings, geometry = self._settings, self._shape.geometry
+        settings = self._settings
+        geometry = self._shape.geometry
         if geometry.fixed_side:
             return geometry.fixed_side // geometry.downscale
         # Where every image is smaller, the rest of a crop would be padding.

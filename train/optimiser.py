@@ -23,7 +23,8 @@ class Optimiser:
     """The rate depends on the step alone, so a schedule has no state to resume."""
 
     def __init__(self, module: nn.Module, settings: Settings) -> None:
-        self._settings, rate = settings, settings.learning_rate
+        self._settings = settings
+        rate = settings.learning_rate
         named = [(name, p) for name, p in module.named_parameters() if p.requires_grad]
         pretrained = [p for name, p in named if "backbone" in name.split(".")]
         parameters = [p for name, p in named if "backbone" not in name.split(".")]

@@ -44,7 +44,8 @@ class Learner:
     def __init__(
         self, network: Trainable, markers: Sequence[str], settings: Settings, team: Team, encoder: Encoder | None
     ) -> None:
-        self._settings, self._team = settings, team
+        self._settings = settings
+        self._team = team
         self._rivals = rivals_among(markers)
         self._precision = mixed_precision(settings.precision, team.device)
         self.network = self._placed(network).train()
@@ -82,7 +83,8 @@ class Learner:
         fake = [scale.float() * _reduced(batch.mask, scale) for scale in scales]
         if step <= settings.warm_up_steps:
             errors = [functional.mse_loss(scale, _reduced(batch.protein, scale)) for scale in fake]
-            total, losses = errors[-1] + _COARSE_WEIGHT * sum(errors[:-1]), {"warm_up": errors[-1]}
+            total = errors[-1] + _COARSE_WEIGHT * sum(errors[:-1])
+            losses = {"warm_up": errors[-1]}
         else:
             total, losses = self._objective(batch, fake, step)
         total.backward()
@@ -93,13 +95,15 @@ class Learner:
 
     def _objective(self, batch: Batch, fake: list[Tensor], step: int) -> tuple[Tensor, Losses]:
         """The translator's part of equations (2) and (15), once the discriminator has learnt from this batch."""
-        settings, losses = self._settings, Losses()
+        settings = self._settings
+        losses = Losses()
         if settings.adversarial_weight:
             losses |= self._teach_discriminator(batch, [scale.detach() for scale in fake], step)
             self._discriminator.requires_grad_(False)
             with self._precision:
                 losses["adversarial"] = least_squares(self._discriminator(self._discriminator.stem(batch.he), fake), 1)
-        difference, share = fake[-1] - batch.protein, batch.mask.mean().clamp(min=1e-6)
+        difference = fake[-1] - batch.protein
+        share = batch.mask.mean().clamp(min=1e-6)
         if settings.l1_weight:
             losses["l1"] = difference.abs().mean() / share
         if settings.pyramid_weight:
@@ -114,19 +118,22 @@ class Learner:
         return torch.stack(terms).sum(), losses
 
     def _teach_discriminator(self, batch: Batch, fake: list[Tensor], step: int) -> Losses:
-        settings, discriminator = self._settings, self._discriminator.requires_grad_()
+        settings = self._settings
+        discriminator = self._discriminator.requires_grad_()
         penalised = bool(settings.r1_weight) and step % R1_EVERY == 1
         real = [_reduced(batch.protein, scale).detach().requires_grad_(penalised) for scale in fake]
         # Caching spares a second round of spectral normalisation.
         with self._precision, nn.utils.parametrize.cached():
             stem = discriminator.stem(batch.he)
-            of_real, of_fake = discriminator(stem, real), discriminator(stem, fake)
+            of_real = discriminator(stem, real)
+            of_fake = discriminator(stem, fake)
         total = least_squares(of_real, 1) + least_squares(of_fake, 0)
         losses = {"discriminator": total.detach()}
         if penalised:
             penalty = r1_penalty(of_real, real)
             gamma = _R1_GAMMA * batch.he[0, 0].numel() / settings.batch
-            total, losses["r1"] = total + settings.r1_weight * R1_EVERY * gamma / 2 * penalty, penalty.detach()
+            total = total + settings.r1_weight * R1_EVERY * gamma / 2 * penalty
+            losses["r1"] = penalty.detach()
         discriminator.zero_grad()
         total.backward()
         self._team.average_gradients(discriminator.parameters())
@@ -134,7 +141,8 @@ class Learner:
         return losses
 
     def _acp_loss(self, fake: Tensor, batch: Batch, step: int) -> Tensor:
-        settings, team = self._settings, self._team
+        settings = self._settings
+        team = self._team
         seed = int(np.random.SeedSequence([settings.seed, step], spawn_key=[team.rank]).generate_state(1)[0])
         loss, gradient = self._acp.gradient(
             fake,

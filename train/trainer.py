@@ -30,7 +30,8 @@ from multivstain.workers import usable_cores
 
 # Healthy losses are below 10, and healthy outputs near 1.
 _DIVERGED_LOSS, _DIVERGED_OUTPUT = 1e6, 1e3
-_STEPS_AHEAD, _MOST_CUTTERS = 2, 8
+_STEPS_AHEAD = 2
+_MOST_CUTTERS = 8
 _CURVE_EVERY = 10
 
 log = logging.getLogger(__name__)
@@ -63,7 +64,9 @@ class Fitting:
         self.team.once(self._require_best)
 
     def _resume(self, state: dict[str, Any]) -> None:
-        self._step, self._best_step, self._best_score = state["step"], state["best_step"], state["best_score"]
+        self._step = state["step"]
+        self._best_step = state["best_step"]
+        self._best_score = state["best_score"]
         self._dead = state["dead"]
         if state["learner"]:
             self.learner.load_state_dict(state["learner"])
@@ -71,7 +74,9 @@ class Fitting:
                 log.info("Going on from step %d of %s.", self._step, self.folder.last)
 
     def _take_steps(self, stop: threading.Event, *, progress: bool) -> None:
-        settings, team, first = self.settings, self.team, self._step + 1
+        settings = self.settings
+        team = self.team
+        first = self._step + 1
         with ExitStack() as stack:
             label = self.card.marker_names[0] if settings.singleplex else "train"
             bar = stack.enter_context(Progress(label, settings.steps - self._step, "steps", shown=progress))
@@ -111,14 +116,16 @@ class Fitting:
 
     def _validate_and_save(self) -> None:
         """Real pairs choose the best checkpoint. Only without any does the teacher's stain."""
-        names, network = self.card.marker_names, self.learner.average
+        names = self.card.marker_names
+        network = self.learner.average
         real, taught = (part and validate(network, part) for part in (self.examples.validation, self.examples.held))
         result = real or taught
         assert isinstance(result, Validation)
         figures = [dict(zip(names, each.pearson, strict=True)) if each else {} for each in (real, taught)]
         card = self.card.at_step(self._step, *figures)
         self._require_sound(result.largest < _DIVERGED_OUTPUT)
-        pearson, score = dict(zip(names, result.pearson, strict=True)), statistics.fmean(result.pearson)
+        pearson = dict(zip(names, result.pearson, strict=True))
+        score = statistics.fmean(result.pearson)
         self._dead = [name for name, dead in zip(names, result.dead, strict=True) if dead]
         for name, r in {"mean": score, **{f"marker/{name}": r for name, r in pearson.items()}}.items():
             self._curves.add_scalar(f"validation r/{name}", r, self._step)
@@ -131,7 +138,8 @@ class Fitting:
             log.info("Step %d: validation r %.3f, in the warm-up.", self._step, score)
         else:
             if score > self._best_score:
-                self._best_step, self._best_score = self._step, score
+                self._best_step = self._step
+                self._best_score = score
                 # It goes first. If a kill parts the two files, going on from the older last.pt writes it again.
                 save_checkpoint(Checkpoint(card, self.shape, network), self.folder.best)
             log.info("Step %d: validation r %.3f (best %.3f).", self._step, score, self._best_score)

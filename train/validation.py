@@ -16,7 +16,8 @@ from multivstain.train.networks.registry import Network
 
 # In output pixels. A larger image is scored in parts, which bounds the memory.
 _PART_SIDE = 1024
-_PICTURES, _PICTURE_SIDE = 3, 256
+_PICTURES = 3
+_PICTURE_SIDE = 256
 # Less would be written as 0 in a uint8 stain.
 _FAINTEST = 0.5 / 255
 
@@ -38,7 +39,8 @@ class Validation:
 @torch.inference_mode()
 def translate(network: Network, rgb: Rgb) -> Values:
     """The bare network in evaluation mode, in one pass if it takes any size: markers × height × width, unclipped."""
-    geometry, (height, width) = network.geometry, rgb.shape[:2]
+    geometry = network.geometry
+    height, width = rgb.shape[:2]
     whole = Rect.sized(round_up(width, geometry.least_side), round_up(height, geometry.least_side))
     padded = np.pad(rgb, [(0, whole.height - height), (0, whole.width - width), (0, 0)], mode="reflect")
     image = torch.from_numpy(padded).to(next(network.parameters()).device)[None].permute(0, 3, 1, 2) / 255
@@ -53,7 +55,10 @@ def translate(network: Network, rgb: Rgb) -> Values:
 
 
 def validate(network: Network, examples: Sequence[Example]) -> Validation:
-    sums, peaks, largest, pictures = PixelSums.none(), [], [], list[Rgb]()
+    sums = PixelSums.none()
+    peaks = []
+    largest = []
+    pictures = list[Rgb]()
     for index, (he, true) in enumerate(_parts(examples)):
         unclipped = translate(network, he)
         predicted = unclipped.clip(0, 1)
@@ -68,7 +73,8 @@ def validate(network: Network, examples: Sequence[Example]) -> Validation:
 
 def _parts(examples: Sequence[Example]) -> Iterator[tuple[Rgb, Values]]:
     for example in examples:
-        he, protein = example.he, example.protein
+        he = example.he
+        protein = example.protein
         for part in Rect.sized(*protein.shape[1::-1]).cells(_PART_SIDE):
             yield he[part.scaled(example.downscale).slices], protein[part.slices].transpose(2, 0, 1).astype(np.float32)
 

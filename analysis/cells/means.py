@@ -29,7 +29,8 @@ class Discs:
     def __init__(
         self, shape: tuple[int, ...], centres_um: Points, mpp: Mpp, counted: NDArray[np.bool_] | None = None
     ) -> None:
-        reach, (height, width) = int(CELL_DIAMETER_UM / 2 / min(mpp)), shape
+        reach = int(CELL_DIAMETER_UM / 2 / min(mpp))
+        height, width = shape
         dy, dx = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1)
         near = np.hypot(dx * mpp[0], dy * mpp[1]) <= CELL_DIAMETER_UM / 2
         x, y = (np.floor(centres_um[:, i, None] / mpp[i]).astype(int) + d[near] for i, d in enumerate((dx, dy)))

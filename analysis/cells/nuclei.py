@@ -12,19 +12,24 @@ from multivstain.slides.resample import resampled
 Points = NDArray[np.float64]
 Plane = NDArray[np.float32]
 
-HE_MPP, CONTEXT = 0.5, 80
+HE_MPP = 0.5
+CONTEXT = 80
 # A nucleus is a spot of about this σ against wider surroundings, and no two peaks are closer than this.
-_SPOT_UM, _SURROUNDINGS, _APART_UM = 2.0, 1.5, 3.0
+_SPOT_UM = 2.0
+_SURROUNDINGS = 1.5
+_APART_UM = 3.0
 # How far it must stand out: in absorbance, and as a share of its surroundings.
 _LEAST_DYE, _LEAST_SHARE = 0.02, 0.05
 # The edge of any stained area stands out too. A nucleus also rises above the floor of every wider square around it.
-_WIDEST_UM, _LEAST_RISE = 16, 0.1
+_WIDEST_UM = 16
+_LEAST_RISE = 0.1
 # Collagen and blood pass for some haematoxylin. But they add less than this much red absorbance for each of green.
 _LEAST_RED = 0.5
 # A tumour's nucleus shows as a ring of such spots. A spot of this σ replaces those within its radius.
 _LARGE_SPOT_UM, _LARGE_RADIUS_UM = 3.5, 7.5
 # It must be nearly as strong as they are, which a clump of small nuclei is not, and round, which a gland's row is not.
-_LARGE_SHARE, _LEAST_ROUNDNESS = 0.8, 0.4
+_LARGE_SHARE = 0.8
+_LEAST_ROUNDNESS = 0.4
 
 
 def nuclei_in_he(he: Raster) -> Points:
@@ -48,17 +53,20 @@ def _nuclei(amount: Plane, mpp: float, least: float, least_rise: float = 0) -> P
     _, small, strengths = _spots(amount, mpp, _SPOT_UM, least, least_rise)
     blurred, large, large_strengths = _spots(amount, mpp, _LARGE_SPOT_UM, least)
     parts = spatial.KDTree(small).query_ball_point(large, _LARGE_RADIUS_UM / mpp)
-    is_kept, is_whole = np.ones(len(small), bool), np.zeros(len(large), bool)
+    is_kept = np.ones(len(small), bool)
+    is_whole = np.zeros(len(large), bool)
     for index in np.flatnonzero(_is_round(blurred, large)):
         if len(its := parts[index]) > 1 and large_strengths[index] > _LARGE_SHARE * strengths[its].max():
-            is_kept[its], is_whole[index] = False, True
+            is_kept[its] = False
+            is_whole[index] = True
     return np.asarray((np.vstack([small[is_kept], large[is_whole]]) + 0.5) * mpp, np.float64)
 
 
 def _spots(amount: Plane, mpp: float, um: float, least: float, least_rise: float = 0) -> tuple[Plane, Points, Plane]:
     """The blurred image, and the pixel and strength of each peak of a difference of Gaussians."""
     spot, around = _blurred(amount, um / mpp)
-    contrast, side = spot - around, 2 * round(_APART_UM / mpp) + 1
+    contrast = spot - around
+    side = 2 * round(_APART_UM / mpp) + 1
     highest = cv2.dilate(contrast, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side)))
     peaks = (contrast >= highest) & (contrast > least + _LEAST_SHARE * around)
     if least_rise:
@@ -72,7 +80,8 @@ def _spots(amount: Plane, mpp: float, um: float, least: float, least_rise: float
 def _is_round(image: Plane, peaks: Points) -> NDArray[np.bool_]:
     """By the ratio of its two principal curvatures there."""
     xx, yy, xy = (_at(np.asarray(cv2.Sobel(image, -1, dx, dy)), peaks) for dx, dy in ((2, 0), (0, 2), (1, 1)))
-    mean, spread = -(xx + yy), np.hypot(xx - yy, 2 * xy)
+    mean = -(xx + yy)
+    spread = np.hypot(xx - yy, 2 * xy)
     return np.asarray(mean - spread > _LEAST_ROUNDNESS * (mean + spread))
 
 

@@ -66,7 +66,8 @@ def read_centres(
     """In µm, for an H&E with those bounds and pixel size. GeoJSON is in its pixels, unless it has a size of its own."""
     if not path.is_file():
         raise MvsError(f"There is no file {path}.\nCheck the path.")
-    suffix, origin = path.suffix.lower(), origin or Origin()
+    suffix = path.suffix.lower()
+    origin = origin or Origin()
     if suffix in TABLE_SUFFIXES:
         centres = _from_table(path, origin.names)
     elif suffix not in _JSON_SUFFIXES:
@@ -104,8 +105,11 @@ def _meaning(class_name: str) -> int:
 def _each_cell_once(objects: Iterable[Found], scale: Mpp = (1, 1)) -> Points:
     """InstanSeg gives a cell's nucleus and its body as two objects, and overlapping tiles give one cell twice."""
     found = np.asarray(np.fromiter(objects, np.dtype((np.float64, 3))), np.float64).reshape(-1, 3)
-    centres, meanings = found[:, :2] * scale, found[:, 2]
-    kept, nuclei, bodies = meanings != _NO_CELL, meanings == _NUCLEUS, meanings == _BODY
+    centres = found[:, :2] * scale
+    meanings = found[:, 2]
+    kept = meanings != _NO_CELL
+    nuclei = meanings == _NUCLEUS
+    bodies = meanings == _BODY
     if nuclei.any() and bodies.any() and np.isfinite(centres).all():
         kept[bodies] = KDTree(centres[nuclei]).query(centres[bodies])[0] > _NUCLEUS_TO_MIDDLE_UM
     centres = centres[kept]
@@ -115,7 +119,8 @@ def _each_cell_once(objects: Iterable[Found], scale: Mpp = (1, 1)) -> Points:
 
 def _from_table(path: Path, names: Sequence[str]) -> Points:
     """QuPath exports the objects of every kind, from every image of a project, as one table."""
-    by_image, others = defaultdict[str, list[Found]](list), 0
+    by_image = defaultdict[str, list[Found]](list)
+    others = 0
     for row in rows_of(path, required=list(_UM_ALIASES), aliases=_ALIASES):
         cells = by_image[row.text("image")]
         if row.text("object_type").casefold() in ("", *CELL_TYPES):
@@ -143,7 +148,8 @@ def _of_this_image(by_image: Mapping[str, list[Found]], names: Sequence[str], pa
 
 def _from_geojson(path: Path, prefix: str, mpp: Mpp) -> Points:
     """In a file without detections, annotations count if each part of them is a point, or as small as a cell."""
-    widest, kinds = _WIDEST_CELL_UM / min(mpp), set[str]()
+    widest = _WIDEST_CELL_UM / min(mpp)
+    kinds = set[str]()
 
     def objects(wanted: Sequence[str]) -> Iterator[Found]:
         with json_stream(path, _EXPECTED) as stream:
@@ -151,7 +157,8 @@ def _from_geojson(path: Path, prefix: str, mpp: Mpp) -> Points:
                 kinds.add(kind := object_type(feature, "cell"))
                 if kind not in wanted:
                     continue
-                geometry, meaning = feature.get("nucleusGeometry") or feature["geometry"], _meaning(class_of(feature))
+                geometry = feature.get("nucleusGeometry") or feature["geometry"]
+                meaning = _meaning(class_of(feature))
                 if kind == "annotation" and not _is_cell_sized(geometry, widest):
                     raise _no_cells(path)
                 for x, y in _centres(geometry, widest, is_one=kind != "annotation"):
@@ -182,7 +189,8 @@ def _is_cell_sized(geometry: Any, widest: float) -> bool:
 
 def _centres(geometry: Any, widest: float, *, is_one: bool) -> list[Any]:
     """Each point is a cell. Of one cell in several parts the largest counts, but parts far apart are not one cell."""
-    kind, coordinates = geometry["type"], geometry["coordinates"]
+    kind = geometry["type"]
+    coordinates = geometry["coordinates"]
     if kind.endswith("Point"):
         return [point[:2] for point in ([coordinates] if kind == "Point" else coordinates)]
     parts = list(map(_area_and_centre, _outlines(geometry)))
@@ -197,8 +205,11 @@ def _area_and_centre(ring: list[list[float]]) -> tuple[float, tuple[float, float
     for point in ring:
         x, y = point[0] - left, point[1] - top
         cross = last_x * y - x * last_y
-        area, sum_x, sum_y = area + cross, sum_x + (last_x + x) * cross, sum_y + (last_y + y) * cross
-        last_x, last_y = x, y
+        area = area + cross
+        sum_x = sum_x + (last_x + x) * cross
+        sum_y = sum_y + (last_y + y) * cross
+        last_x = x
+        last_y = y
     return abs(area), (left + sum_x / 3 / area, top + sum_y / 3 / area) if area else (left, top)
 
 

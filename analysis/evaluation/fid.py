@@ -17,7 +17,9 @@ from multivstain.pretrained import FID_ENCODER, weights_file
 # FID of fewer tiles is mostly its own bias. KID has none, but is noisy.
 LEAST_FOR_FID, LEAST_FOR_KID = 500, 50
 
-_TILE, _INPUT_SIDE, _TILES_AT_ONCE = 256, 299, 8
+_TILE = 256
+_INPUT_SIDE = 299
+_TILES_AT_ONCE = 8
 _KID_SUBSET, _KID_SUBSETS = 1000, 20
 
 Features = NDArray[np.float32]
@@ -26,7 +28,8 @@ Features = NDArray[np.float32]
 class Inception:
     def __init__(self) -> None:
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        weights, network = safetensors.torch.load_file(weights_file(FID_ENCODER)), timm.create_model(FID_ENCODER)
+        weights = safetensors.torch.load_file(weights_file(FID_ENCODER))
+        network = timm.create_model(FID_ENCODER)
         network.load_state_dict({name: weights[name] for name in network.state_dict()})
         network.fc = torch.nn.Identity()
         self._network = network.eval().to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -36,7 +36,8 @@ from multivstain.slides.slide import read_rgb
 from multivstain.workers import Spread
 
 _THUMBNAIL_SIDE = 256
-_LEAST_FITTING_PATIENTS, _MOST_ADDED_MM2 = 5, 10
+_LEAST_FITTING_PATIENTS = 5
+_MOST_ADDED_MM2 = 10
 
 Given = Mapping[str, ModelStainer | FolderStainer]
 
@@ -56,7 +57,10 @@ class Fold:
     """Making one checks its table and stainers, and is quick. `notes` gathers what a reader of the scores must know."""
 
     def __init__(self, table: Path, split: str, given: Given, nuclear: Sequence[str] | None, notes: list[str]) -> None:
-        splits, self.given, self._nuclear, self._notes = read_pairs(table, to_train=False), given, nuclear, notes
+        splits = read_pairs(table, to_train=False)
+        self.given = given
+        self._nuclear = nuclear
+        self._notes = notes
         everything = [pair for pairs in splits.values() for pair in pairs]
         self.scored = everything if split == "all" else splits[split]
         if not self.scored:
@@ -131,7 +135,9 @@ class Fold:
         for pair in self.scored[:: math.ceil(len(self.scored) / MOST_FIELDS)]:
             he = read_pair(pair, self.markers).scanned
             pixels = he.pixels if colour == pair.colour else read_rgb(pair.he, colour)
-            x, y, reach = he.extent.width // 2, he.extent.height // 2, round(FIELD_UM / 2 / he.mpp[0])
+            x = he.extent.width // 2
+            y = he.extent.height // 2
+            reach = round(FIELD_UM / 2 / he.mpp[0])
             yield ArrayRaster(pixels[(Rect(x, y, x, y).grown(reach, reach) & he.extent).slices], he.mpp)
 
     def _fit_thresholds(self, stainers: Mapping[str, Stainer], advance: Callable[[], None]) -> None:
@@ -145,7 +151,9 @@ class Fold:
                 f"There are under {_LEAST_FITTING_PATIENTS} validation patients, so thresholds are fitted on "
                 "training pairs too."
             )
-        everyone, real, virtual = [none], {name: [none] for name in stainers}, {name: [none] for name in stainers}
+        everyone = [none]
+        real = {name: [none] for name in stainers}
+        virtual = {name: [none] for name in stainers}
         for truth in self._truths(self._fitted_on):
             everyone.append(truth.means)
             for name in (name for name in able if stainers[name].has(truth.pair)):
@@ -186,7 +194,8 @@ class Fold:
         with ThreadPoolExecutor(1) as reader:
             ahead = None
             for pair in [*pairs, None]:
-                current, ahead = ahead, pair and reader.submit(read_truth, pair, self.markers, self._nuclear)
+                current = ahead
+                ahead = pair and reader.submit(read_truth, pair, self.markers, self._nuclear)
                 if current:
                     yield current.result()
 

@@ -10,7 +10,8 @@ from multivstain.analysis.pixels import PixelSums
 
 # With fewer, a bootstrap interval is far too narrow.
 LEAST_PATIENTS = 10
-MEAN, ALL = "mean", "all"
+MEAN = "mean"
+ALL = "all"
 
 _RESAMPLES = 1000
 
@@ -44,7 +45,8 @@ def intervals(tallies: Sequence[Tally], patients: Sequence[str], markers: Sequen
         of_patient[patient].append(each)
     if len(of_patient) < LEAST_PATIENTS:
         return {}
-    sums, count = [summed(own) for own in of_patient.values()], len(of_patient)
+    sums = [summed(own) for own in of_patient.values()]
+    count = len(of_patient)
     stacked = {key: np.array([each[key] for each in sums]) for key in sums[0]}
     drawn: dict[tuple[str, str], list[float]] = defaultdict(list)
     for weights in np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES):

@@ -11,7 +11,8 @@ from multivstain.slides.other_labs import colouring_of
 from multivstain.slides.raster import ArrayRaster
 
 # Each field is stained five times, so they are few and small.
-MOST_FIELDS, FIELD_UM = 24, 256
+MOST_FIELDS = 24
+FIELD_UM = 256
 
 LABS = {
     "pale": colouring_of(haematoxylin=0.6, eosin=0.6),
@@ -39,7 +40,8 @@ class Movement:
 
 def movement_of(stainer: ModelStainer, fields: Iterable[ArrayRaster]) -> Movement:
     """For all of the model's markers, in its order."""
-    model, count = stainer.model, len(stainer.markers)
+    model = stainer.model
+    count = len(stainer.markers)
     total = Movement(np.zeros(count), np.zeros((len(LABS), count)))
     for field in fields:
         versions = field.pixels, *(colouring.apply(field.pixels) for colouring in LABS.values())

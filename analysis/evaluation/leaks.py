@@ -31,7 +31,8 @@ from multivstain.toml import as_struct, plain_keys, read_toml
 EXAMPLE = '[panCK]\npresent = ["Epithelium"]\nabsent = ["Lymphoid", "Stroma"]'
 
 _COLUMNS = {"he": ("slide",), "annotations": ("annotation", "geojson"), "mpp": ("he_mpp",)}
-_BLOCK, _PICTURE_SIDE = 2048, 640
+_BLOCK = 2048
+_PICTURE_SIDE = 640
 # Less is written as 0 in a uint8 stain.
 _FAINTEST = 0.5 / 255
 
@@ -82,7 +83,8 @@ class SlideScore:
 
 def read_expectations(path: Path, markers: Sequence[str]) -> dict[str, Expectation]:
     """By marker, as the model spells it."""
-    spelt, found = {plain_name(name): name for name in markers}, {}
+    spelt = {plain_name(name): name for name in markers}
+    found = {}
     for key, fields in read_toml(path).items():
         if key not in spelt:
             raise MvsError(f"{path} names {key}, which the model lacks.\nChoose from {', '.join(markers)}.")
@@ -129,7 +131,8 @@ def check_classes(slides: Sequence[AnnotatedSlide], expected: Mapping[str, Expec
 
 def score_slide(slide: AnnotatedSlide, stainer: ModelStainer, expected: Mapping[str, Expectation]) -> SlideScore:
     """The annotated regions are stained as `mvs-run` would."""
-    model, drawn = stainer.model, read_annotations(slide.annotations)
+    model = stainer.model
+    drawn = read_annotations(slide.annotations)
     with Slide(slide.he, mpp=slide.mpp, colour=model.card.colour) as he, TemporaryDirectory() as scratch:
         if he.fingerprint() in model.card.training.slide_hashes:
             raise MvsError(f"{model.path.name} was taught on {slide.he}, which would flatter it.\nScore other slides.")
@@ -145,7 +148,8 @@ def fields_of(slide: AnnotatedSlide, stainer: ModelStainer, count: int) -> Itera
     """Squares of H&E, around annotations from all through the file."""
     drawn = [each for each in read_annotations(slide.annotations) if each.kind != IGNORE]
     with Slide(slide.he, mpp=slide.mpp, colour=stainer.model.card.colour) as he:
-        finest, reach = he.levels[0], round(FIELD_UM / 2 / he.mpp[0])
+        finest = he.levels[0]
+        reach = round(FIELD_UM / 2 / he.mpp[0])
         for each in drawn[:: math.ceil(len(drawn) / count)]:
             x, y = map(int, shapely.get_coordinates(each.shape.representative_point())[0])
             if square := Rect(x, y, x, y).grown(reach, reach) & finest.extent:
@@ -167,7 +171,8 @@ def _by_class(drawn: Sequence[Annotation]) -> dict[str, Outline]:
 
 def _sums(stained: Stained, outline: Outline) -> NDArray[np.float64]:
     """Of each marker over the stained pixels inside, and last their number."""
-    mask, sums = stained.mask, np.zeros(len(stained.markers) + 1)
+    mask = stained.mask
+    sums = np.zeros(len(stained.markers) + 1)
     reach = outline.reach() & mask.extent
     for block in (cell & reach for cell in reach.cells(_BLOCK)) if reach else ():
         if mask.touched_by(block).any() and (inside := outline.flags(block) & mask.pixels(block)).any():
@@ -183,7 +188,8 @@ def _leaks(
     for marker, where in expected.items():
         if not (present := [seen[kind] for kind in where.present if kind in seen]):
             continue
-        row, total = markers.index(marker), np.sum(present, axis=0)
+        row = markers.index(marker)
+        total = np.sum(present, axis=0)
         for kind in (kind for kind in where.absent if kind in seen):
             yield Leak(marker, kind, float(seen[kind][row] / seen[kind][-1]), float(total[row] / total[-1]))
 
@@ -194,7 +200,8 @@ def _pictures(he: Slide, stained: Stained, markers: Sequence[str]) -> tuple[Rgb,
     level = min(len(stained.levels) - 1, max(0, int(math.log2(max(whole.shape) / _PICTURE_SIDE))))
     rect = whole.on_grid(2**level) & Rect.sized(*stained.levels[level].shape[:0:-1])
     mpp = stained.metadata.mpp[0] * 2**level, stained.metadata.mpp[1] * 2**level
-    small, gain = from_pyramid(he.levels, mpp), 255 / stained.display_range[1]
+    small = from_pyramid(he.levels, mpp)
+    gain = 255 / stained.display_range[1]
     planes = {
         name: np.asarray(
             cv2.convertScaleAbs(stained.read(rect, stained.markers.index(name), level), alpha=gain), np.uint8

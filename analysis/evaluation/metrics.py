@@ -48,11 +48,14 @@ def fit_thresholds(of_real: Floats, real: Means, virtual: Means) -> Thresholds:
 
 
 def tally(truth: Truth, predicted: Planes, thresholds: Thresholds, scales: int, spread: Spread) -> Tally:
-    true, virtual = truth.images.protein, truth.over_virtual_cells(predicted)
+    true = truth.images.protein
+    virtual = truth.over_virtual_cells(predicted)
     similarity = np.zeros((2, len(true)))
     if 0 < scales <= scales_for(min(true.shape[1:])):
-        similarity[0], similarity[1] = 1, spread(lambda m: ms_ssim(predicted[m], true[m], scales), range(len(true)))
-    known, positive = ~np.isnan(thresholds.real), truth.means > thresholds.real
+        similarity[0] = 1
+        similarity[1] = spread(lambda m: ms_ssim(predicted[m], true[m], scales), range(len(true)))
+    known = ~np.isnan(thresholds.real)
+    positive = truth.means > thresholds.real
     bins = np.minimum(truth.over_real_cells(predicted) * _AUC_BINS, _AUC_BINS - 1).astype(int) + _AUC_BINS * positive
     densities = [
         np.sum(cells, axis=0)[:, None, None] / truth.area_mm2 for cells in (virtual > thresholds.virtual, positive)
@@ -78,7 +81,8 @@ def summed(tallies: Sequence[Tally]) -> Tally:
 
 
 def scores_of(total: Tally, scales: int) -> Scores:
-    pixels, densities = PixelSums(total["pixels"]), total["densities"]
+    pixels = PixelSums(total["pixels"])
+    densities = total["densities"]
     negatives, positives = total["cells"].reshape(2, _AUC_BINS, -1)
     squared_error, squared_truth, defined, possible = total["pairs"]
     with np.errstate(all="ignore"):

@@ -19,7 +19,8 @@ def scales_for(side: int) -> int:
 
 def ms_ssim(predicted: NDArray[np.float32], true: NDArray[np.float32], scales: int) -> float:
     """Of two planes in 0 to 1."""
-    terms, images = [], np.stack([predicted, true])
+    terms = []
+    images = np.stack([predicted, true])
     for scale in range(1, scales + 1):
         constant = 0.01 if scale == scales else _NO_LUMINANCE
         terms.append(

@@ -40,7 +40,8 @@ class PairScores:
 def score_pairs(
     folds: Sequence[Fold], split: str, by: Sequence[str], notes: list[str], *, fid: bool, progress: bool
 ) -> PairScores:
-    markers, columns = _agree(folds, split, notes), _columns(by, folds)
+    markers = _agree(folds, split, notes)
+    columns = _columns(by, folds)
     scales = scales_for(min(_sides(folds, notes)))
     regions = _measure(folds, scales, _features(notes) if fid else None, progress=progress)
     figures = {name: _figures(regions, name, markers, scales, notes) for name in regions[0].tallies}
@@ -117,7 +118,8 @@ def _measure(
 
 
 def _figures(regions: Sequence[Measured], name: str, markers: list[str], scales: int, notes: list[str]) -> Figures:
-    tallies, patients = [region.tallies[name] for region in regions], [region.pair.patient for region in regions]
+    tallies = [region.tallies[name] for region in regions]
+    patients = [region.pair.patient for region in regions]
     if len(set(patients)) < LEAST_PATIENTS:
         notes.append(f"No intervals: there are {len(set(patients))} patients, and a bootstrap needs {LEAST_PATIENTS}.")
     scores = scores_of(summed(tallies), scales) | spread_over_regions(tallies)
@@ -158,7 +160,8 @@ def _region_lines(regions: Sequence[Measured], markers: list[str], scales: int) 
     lines = []
     for region in regions:
         for name, each in region.tallies.items():
-            pearson, (known, virtual, real) = scores_of(each, scales)["pearson"], each["densities"][:3]
+            pearson = scores_of(each, scales)["pearson"]
+            known, virtual, real = each["densities"][:3]
             lines += [
                 {"he": region.pair.text("he"), "model": name, "marker": marker, "pearson": pearson[index]}
                 | ({"real_per_mm2": real[index], "virtual_per_mm2": virtual[index]} if known[index] else {})

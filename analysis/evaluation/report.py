@@ -48,7 +48,8 @@ def write_page(
     figures: Mapping[str, Figures],
     notes: Sequence[str],
 ) -> None:
-    regions, groups = on_pairs.regions, on_pairs.groups
+    regions = on_pairs.regions
+    groups = on_pairs.groups
     markers = on_pairs.markers or list(dict.fromkeys(m for each in figures.values() for m, _ in each if m != MEAN))
     metrics = [metric for metric in _TITLES if any(key[1] == metric for each in figures.values() for key in each)]
     by_marker = [metric for metric in metrics if not metric.startswith("coexpression")]
@@ -125,7 +126,8 @@ def _figure_2(markers: Sequence[str], regions: Sequence[Measured]) -> str | None
     strongest = [index for index in np.argsort(-np.abs(true)) if not np.isnan(true[index])][:_MOST_PAIRS]
     if not (order := sorted(strongest, key=true.__getitem__)):
         return None
-    figure, names = Figure((max(6, 2 + 0.22 * len(order)), 4), layout="constrained"), list(combinations(markers, 2))
+    figure = Figure((max(6, 2 + 0.22 * len(order)), 4), layout="constrained")
+    names = list(combinations(markers, 2))
     axes = figure.subplots()
     lines = axes.plot(true[order], "_", color="black", markersize=14, markeredgewidth=2)
     for index, values in enumerate(means.values()):
@@ -147,7 +149,8 @@ def _densities(markers: Sequence[str], regions: Sequence[Measured]) -> str | Non
     rows = -(-len(markers) // columns)
     figure = Figure((max(5, 2.4 * columns), 0.6 + 2.4 * rows), layout="constrained")
     for index, marker in enumerate(markers):
-        axes, lines = figure.add_subplot(rows, columns, index + 1), []
+        axes = figure.add_subplot(rows, columns, index + 1)
+        lines = []
         for shape, each in enumerate(counts.values()):
             _, virtual, real = each[each[:, 0, index] > 0, :3, index].T
             lines += axes.plot(real, virtual, _SHAPES[shape % len(_SHAPES)], markersize=3, alpha=0.7)

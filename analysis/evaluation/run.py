@@ -34,7 +34,11 @@ from multivstain.runtime.model_file import store_validation
 from multivstain.staging import staged
 from multivstain.tables import write_table
 
-_METRICS, _GROUPS, _REGIONS, _LEAKS, _PAGE = "metrics.csv", "groups.csv", "regions.csv", "leaks.csv", "report.html"
+_METRICS = "metrics.csv"
+_GROUPS = "groups.csv"
+_REGIONS = "regions.csv"
+_LEAKS = "leaks.csv"
+_PAGE = "report.html"
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,9 @@ def evaluate(
     `slides` have no protein image, and are scored by their annotations against the file `expect`. There may then be
     no table. `store` writes the figures and thresholds into each model's card.
     """
-    started, folder, notes = time.perf_counter(), Path(out), list[str]()
+    started = time.perf_counter()
+    folder = Path(out)
+    notes = list[str]()
     check_choice("split", split, [*SPLITS, "all"])
     paths = [Path(table) for table in tables] if isinstance(tables, list | tuple) else [Path(tables)]  # type: ignore[arg-type]
     if store and (split == "train" or any(str(model) == "demo" for model in models)):
@@ -210,7 +216,8 @@ def _lines(name: str, figures: Figures) -> list[dict[str, object]]:
 
 def _store(name: str, stainer: ModelStainer, fold: Fold | None, figures: Mapping[str, Figures]) -> list[str]:
     """Returns a note of what had to go from the card."""
-    card, new = stainer.model.card, Validation()
+    card = stainer.model.card
+    new = Validation()
     spelt = {marker.casefold(): marker for marker in card.marker_names}
     for prefix, source in (("", name), ("colour_", COLOUR)):
         for (marker, metric), value in figures.get(source, {}).items():

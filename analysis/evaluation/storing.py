@@ -26,7 +26,8 @@ def merged(old: Mapping[str, Mapping[str, float]], new: Validation) -> tuple[Val
         is_of_cells = metric.removeprefix("colour_").startswith(_FROM_THRESHOLDS)
         return is_of_cells and (has_changed(THRESHOLD, marker) or has_changed(REAL_THRESHOLD, marker))
 
-    result, dropped = {metric: dict(values) for metric, values in new.items()}, []
+    result = {metric: dict(values) for metric, values in new.items()}
+    dropped = []
     for metric, values in old.items():
         for marker, value in values.items():
             if marker in new.get(metric, {}):

@@ -37,7 +37,9 @@ AREAS = ("amacr", "dab")
 _IMAGES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".svs", ".ndpi", ".bmp", ".webp")
 _PIN4_KEYS = ("amacr_jaccard", "nuclei_precision", "nuclei_recall", "basal_precision", "basal_recall")
 _PICTURE_SIDE = 1000
-_BOTH, _MISSED, _INVENTED = (90, 90, 90), (0, 114, 255), (255, 130, 0)
+_BOTH = (90, 90, 90)
+_MISSED = (0, 114, 255)
+_INVENTED = (255, 130, 0)
 
 # By stain, and then "objects" or "pixels".
 Tally = dict[tuple[str, str], Counts]
@@ -64,10 +66,13 @@ def compare_ihc(
     With `out`, a table of each pair and its pictures go to that folder.
     """
     check_choice("preset", preset, list(PRESETS))
-    stains, jobs = list(PRESETS[preset]), _jobs([Path(path) for path in (real, virtual, control) if path is not None])
+    stains = list(PRESETS[preset])
+    jobs = _jobs([Path(path) for path in (real, virtual, control) if path is not None])
     inputs = [path for paths in jobs for path in paths]
     totals: dict[str, Tally] = {role: defaultdict(Counts) for role in ("virtual", "control")}
-    lines, start, fitted = [], None, []
+    lines = []
+    start = None
+    fitted = []
     with (
         staged(Path(out), ["ihc.csv", "ihc-*.png"], overwrite=overwrite, inputs=inputs)
         if out
@@ -133,7 +138,8 @@ def _start(
     samples: Mapping[str, Sequence[int]],
     image: Brightfield,
 ) -> Floats:
-    start, seen = {name: np.array(colour) for name, colour in preset.items()}, dict(colours)
+    start = {name: np.array(colour) for name, colour in preset.items()}
+    seen = dict(colours)
     for name, point in samples.items():
         x, y = (int(value / image.scale) for value in point)
         if not (0 <= y < image.rgb.shape[0] and 0 <= x < image.rgb.shape[1]):
@@ -156,9 +162,12 @@ def _compare(
     """The picture has a row for each image, with its separated stains, and a last row for the matches."""
     step = math.ceil(max(images[0].rgb.shape) / _PICTURE_SIDE)
     small = np.s_[::step, ::step]
-    rows, masks, tally = [], [], Tally()
+    rows = []
+    masks = []
+    tally = Tally()
     for image in images:
-        amounts, there = image.amounts(colours, spread), present(non_negative(image.sampled_absorbances(), colours))
+        amounts = image.amounts(colours, spread)
+        there = present(non_negative(image.sampled_absorbances(), colours))
         masks.append([stained(amounts, index) & there[index] for index in range(len(stains))])
         alone = [
             255 * np.exp(-(plane[small][..., None] / LEVELS) * c) for plane, c in zip(amounts, colours, strict=True)

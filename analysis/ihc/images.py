@@ -22,9 +22,11 @@ from multivstain.workers import Spread
 # Nuclei need no finer pixels than the first, and are lost in coarser ones than the second.
 _MPP, _COARSEST_MPP = 0.5, 1.0
 _WANTED_PIXELS, MOST_PIXELS = 36e6, 120e6
-_SAMPLES, _STRIP_PIXELS = 40_000, 100_000
+_SAMPLES = 40_000
+_STRIP_PIXELS = 100_000
 # What is dimmer, or more coloured, is pale tissue and not glass.
-_DIMMEST_GLASS, _MOST_CAST = 215, 12
+_DIMMEST_GLASS = 215
+_MOST_CAST = 12
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,10 @@ class Brightfield:
 
     def amounts(self, colours: Floats, spread: Spread) -> Amounts:
         """Stains × height × width."""
-        (height, width), glass = self.rgb.shape[:2], self.glass
-        result, rows = np.empty((len(colours), height, width), np.uint8), max(1, _STRIP_PIXELS // width)
+        height, width = self.rgb.shape[:2]
+        glass = self.glass
+        result = np.empty((len(colours), height, width), np.uint8)
+        rows = max(1, _STRIP_PIXELS // width)
 
         def unmix(top: int) -> None:
             amounts = non_negative(absorbance(self.rgb[top : top + rows]).reshape(-1, 3) - glass, colours)
@@ -67,7 +71,8 @@ class Brightfield:
 
 def read_brightfield(path: Path, mpp: float | None, spread: Spread, *, like: Brightfield | None = None) -> Brightfield:
     with Slide(path, mpp=mpp) as slide:
-        own, pixels = max(slide.mpp), slide.bounds.area
+        own = max(slide.mpp)
+        pixels = slide.bounds.area
         wanted = (
             like.mpp
             if like
@@ -97,7 +102,8 @@ def same_field(real: Brightfield, virtual: Brightfield, paths: Sequence[Path]) -
 
 def aligned(real: Brightfield, control: Brightfield) -> tuple[Brightfield, Brightfield] | str:
     """Both, on the field that they share, or else why the control cannot be placed."""
-    levels, shape = [ArrayRaster(control.rgb, (control.mpp, control.mpp))], real.rgb.shape[:2]
+    levels = [ArrayRaster(control.rgb, (control.mpp, control.mpp))]
+    shape = real.rgb.shape[:2]
     factor = math.ceil(math.sqrt(shape[0] * shape[1]) / 1100)
     small = cv2.resize(real.rgb, None, fx=1 / factor, fy=1 / factor, interpolation=cv2.INTER_AREA)
     match = Registration(haematoxylin(np.asarray(small, np.uint8)), real.mpp * factor, levels).search()

@@ -16,7 +16,8 @@ LEVELS = 64
 
 # Of the pixel's total. Less is what a dark pixel of another stain leaks.
 _LEAST_SHARE = 0.3
-_TILE, _MARGIN_UM = 2048, 40
+_TILE = 2048
+_MARGIN_UM = 40
 
 Flags = NDArray[np.bool_]
 Amounts = NDArray[np.uint8]
@@ -75,11 +76,14 @@ def pixel_counts(real: Flags, virtual: Flags) -> Counts:
 
 def object_counts(real: Flags, virtual: Flags, sizes: Sizes, mpp: float, spread: Spread) -> tuple[Counts, list[Flags]]:
     """Also each mask, less what is of the wrong size. An object belongs to the tile that holds its centre."""
-    extent, margin = Rect.sized(*real.shape[::-1]), round(_MARGIN_UM / mpp)
+    extent = Rect.sized(*real.shape[::-1])
+    margin = round(_MARGIN_UM / mpp)
     kept = [np.zeros_like(real), np.zeros_like(virtual)]
 
     def count(tile: Rect) -> Counts:
-        core, around, numbers = tile & extent, tile.grown(margin, margin) & extent, []
+        core = tile & extent
+        around = tile.grown(margin, margin) & extent
+        numbers = []
         found = [_objects(mask[around.slices], sizes, mpp) for mask in (real, virtual)]
         for (labels, centres), (others, _), result in zip(found, found[::-1], kept, strict=True):
             x, y = (centres + np.array([around.left, around.top])).T

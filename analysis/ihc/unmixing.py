@@ -11,9 +11,11 @@ Floats = NDArray[np.float32]
 LEAST_AMOUNT = 0.2
 
 # A stain is there if it makes up most of some clearly stained pixels.
-_OWN_SHARE, _LEAST_PIXELS = 0.6, 5e-4
+_OWN_SHARE = 0.6
+_LEAST_PIXELS = 5e-4
 # Three colours fit three channels in many ways, so each is held near its start. This is in units of its own evidence.
-_PULL, _MOST_DEGREES = 0.3, 15
+_PULL = 0.3
+_MOST_DEGREES = 15
 _TRACE_SHARE = 0.2
 _ROUNDS = 15
 
@@ -23,8 +25,10 @@ def non_negative(targets: Floats, basis: Floats) -> Floats:
 
     The best fit is the plain least-squares one on some subset of the rows, and there are at most seven subsets.
     """
-    products, gram = basis @ targets.T, basis @ basis.T
-    weights, explained = np.zeros_like(products), np.zeros(len(targets), np.float32)
+    products = basis @ targets.T
+    gram = basis @ basis.T
+    weights = np.zeros_like(products)
+    explained = np.zeros(len(targets), np.float32)
     for size in range(1, len(basis) + 1):
         for subset in map(list, combinations(range(len(basis)), size)):
             inverse = np.zeros_like(gram)
@@ -50,7 +54,8 @@ def present(amounts: Floats) -> NDArray[np.bool_]:
 
 def fit_colours(absorbances: Floats, start: Floats) -> Floats:
     """Alternating least squares on pixels × 3. An absent stain takes no part, so it cannot drift onto noise."""
-    colours, there = start.copy(), present(non_negative(absorbances, start))
+    colours = start.copy()
+    there = present(non_negative(absorbances, start))
     for _ in range(_ROUNDS if there.any() else 0):
         amounts = non_negative(absorbances, colours[there])
         # A trace beside a strong stain is that stain's colour being off. Left in, it would explain the error away.

@@ -27,7 +27,9 @@ from multivstain.staging import staged
 from multivstain.tables import write_table
 from multivstain.workers import Workers
 
-SUMMARY, REGIONS, ANNDATA = "summary.json", "regions.csv", "cells.h5ad"
+SUMMARY = "summary.json"
+REGIONS = "regions.csv"
+ANNDATA = "cells.h5ad"
 FILES = (SUMMARY, REGIONS, ANNDATA, "cells.csv", "cells.geojson", "trust.ome.tif", "report.html")
 
 
@@ -67,7 +69,8 @@ def analyze(
     The options are those of `mvs-analyze`. With `skip_finished`, an analysis of the same inputs that is already in the
     folder `out` is returned, with 0 seconds.
     """
-    started, folder = time.perf_counter(), Path(out)
+    started = time.perf_counter()
+    folder = Path(out)
     check_choice("frame", frame or "he", ["he", "stain"])
     drawn, given, rules = (Path(path) if path else None for path in (annotations, nuclei, gates))
     with open_stained(stain) as stained:

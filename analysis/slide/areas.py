@@ -18,9 +18,12 @@ from multivstain.slides.tissue.overview import SAMPLES
 COMPARTMENTS = ("tumour", "margin", "stroma")
 TUMOUR, MARGIN, STROMA = range(3)
 
-_FINEST_UM, _MOST_SQUARES = 4, 40e6
+_FINEST_UM = 4
+_MOST_SQUARES = 40e6
 # Tumour cells up to twice the first apart form one area. Its strands and islands must exceed the others.
-_JOINED_UM, _STRAND_UM, _ISLAND_UM2 = 40, 16, 10_000
+_JOINED_UM = 40
+_STRAND_UM = 16
+_ISLAND_UM2 = 10_000
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,8 @@ def counted_area(grid: Grid, stain: Metadata, tissue: Flags, ignored: Outline | 
 
 def tumour_around(grid: Grid, tumour_cells: Points) -> Flags:
     """Its edge runs through the outermost cells. A wider one would count the T cells that are kept outside."""
-    margin, seeds = math.ceil(2 * _JOINED_UM / grid.side_um), grid.holding(tumour_cells)
+    margin = math.ceil(2 * _JOINED_UM / grid.side_um)
+    seeds = grid.holding(tumour_cells)
     closed = ~grid.within(~grid.within(np.pad(seeds, margin), _JOINED_UM), _JOINED_UM)
     least = _ISLAND_UM2 / grid.side_um**2
     filled = ~without_islands(~closed, least)

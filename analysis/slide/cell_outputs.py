@@ -31,7 +31,8 @@ def write_csv(path: Path, found: Findings) -> None:
         for _, column in labels.items()
     ]
     header = ["x_um", "y_um", *found.markers, *labels.columns, "unlikeness"]
-    line, unlikeness = "%.2f,%.2f," + "%.4f," * len(found.markers) + "%s," * len(texts), _unlikeness(found)
+    line = "%.2f,%.2f," + "%.4f," * len(found.markers) + "%s," * len(texts)
+    unlikeness = _unlikeness(found)
     with path.open("w", encoding="utf-8", newline="") as file:
         file.write(",".join(map(_quoted, header)) + "\n")
         for part in _parts(found):
@@ -73,8 +74,10 @@ def colours_of(cells: pd.DataFrame, types: Sequence[str]) -> list[str]:
 def write_geojson(path: Path, found: Findings, mpp: Mpp) -> None:
     """Each cell is a detection in the shape of its disc, in pixels of `mpp`."""
     angles = 2 * np.pi * (np.arange(_CORNERS + 1) % _CORNERS) / _CORNERS
-    ring, markers = CELL_DIAMETER_UM / 2 * np.column_stack([np.cos(angles), np.sin(angles)]), found.markers
-    names, encode = found.gates.types, msgspec.json.Encoder().encode
+    ring = CELL_DIAMETER_UM / 2 * np.column_stack([np.cos(angles), np.sin(angles)])
+    markers = found.markers
+    names = found.gates.types
+    encode = msgspec.json.Encoder().encode
     classes = [{"name": name, "color": as_rgb(colour)} for name, colour in zip(names, type_colours(names), strict=True)]
     with path.open("wb") as file:
         file.write(b'{"type":"FeatureCollection",%b:%b,"features":[\n' % (encode(PIXEL_SIZE), encode(mpp)))

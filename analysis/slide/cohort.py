@@ -40,7 +40,8 @@ class Cohort:
 
 def analyze_cohort(table: PathLike, out: PathLike, *, overwrite: bool = False, **options: Any) -> Cohort:
     """`analyze` for each line of `table`, into a folder of its own under `out`. Finished slides are skipped."""
-    folder, rows = Path(out), _rows(Path(table))
+    folder = Path(out)
+    rows = _rows(Path(table))
     with claimed(folder / _SLIDES):
         for name in (REGIONS, ANNDATA):
             # The two joint files are made anew each time, unless someone has since saved their own work in them.

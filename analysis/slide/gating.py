@@ -15,7 +15,9 @@ from multivstain.errors import MvsError
 from multivstain.markers import lineage_of, plain_marker
 from multivstain.toml import as_struct, plain_keys, read_toml
 
-OTHER, EPITHELIAL, TUMOUR = "other", "epithelial", "tumour"
+OTHER = "other"
+EPITHELIAL = "epithelial"
+TUMOUR = "tumour"
 
 Names = tuple[str, ...]
 
@@ -93,7 +95,8 @@ class Gates:
 
     def sure_and_possible(self, names: Sequence[str]) -> tuple[list[int], list[int]]:
         """The codes of cells that are of one of these types for sure, and of those that at least may be."""
-        codes, types = self.codes_of(names), self.types
+        codes = self.codes_of(names)
+        types = self.types
         fitting = {types.index(name): len(set(pair) & set(codes)) for name, pair in self.rivals.items()}
         sure, possible = ([code for code, count in fitting.items() if count >= least] for least in (2, 1))
         return codes + sure, codes + possible
@@ -112,7 +115,8 @@ class Gates:
             fits = above(rule.positive).all(axis=1) & ~above(rule.negative).any(axis=1)
             return np.asarray(fits & above(rule.any).any(axis=1) if rule.any else fits)
 
-        types, fits = self.types, list(map(fitting, self.rules.values()))
+        types = self.types
+        fits = list(map(fitting, self.rules.values()))
         codes = np.full(len(means), types.index(OTHER), np.int16)
         for code in reversed(range(len(fits))):
             codes[fits[code]] = code
@@ -139,7 +143,8 @@ class Gates:
 
 def read_gates(path: Path | None, markers: Sequence[str], fitted: Mapping[str, float]) -> Gates:
     """Each table of the user's file replaces or adds to the defaults. `fitted` has the card's thresholds."""
-    spelt, source = {plain_marker(name): name for name in markers}, str(path)
+    spelt = {plain_marker(name): name for name in markers}
+    source = str(path)
     default = as_struct(
         read_toml(Path(__file__).parent / f"gates/{'cd8' if 'cd8a' in spelt else 'cd3'}.toml"), _File, source=""
     )
@@ -157,7 +162,8 @@ def read_gates(path: Path | None, markers: Sequence[str], fitted: Mapping[str, f
     thresholds = {name: fitted[name] for name in markers if name in fitted} | given
     # A threshold that was copied from the card is still the card's, and has only the card's figures behind it.
     changed = [name for name, value in given.items() if abs(value - fitted.get(name, math.inf)) > _SAME_THRESHOLD]
-    rules, notes = {}, []
+    rules = {}
+    notes = []
     for name, fields in (own.types or default.types).items():
         listed = {key: [v] if isinstance(v, str) else v for key, v in plain_keys(fields, source).items()}
         rule = as_struct(listed, Rule, source=f"{path}, type {name}")

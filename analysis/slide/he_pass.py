@@ -52,10 +52,8 @@ def survey(
 ) -> Survey:
     """A nucleus belongs to the block that holds its centre, and each block sees all that decides its centres."""
     he = places.without_fill(from_pyramid(levels, (looks.MPP, looks.MPP)))
-    unlikeness, to_stain = (
-        np.full(he.extent.on_grid(looks.SQUARE).shape, np.nan, np.float32),
-        looks.MPP / np.array(stain.mpp),
-    )
+    unlikeness = np.full(he.extent.on_grid(looks.SQUARE).shape, np.nan, np.float32)
+    to_stain = looks.MPP / np.array(stain.mpp)
 
     def is_stained(rect: Rect) -> bool:
         left, top, right, bottom = map(

@@ -17,7 +17,9 @@ from multivstain.analysis.slide.cell_outputs import colours_of
 
 def join_anndata(path: Path, slides: Mapping[str, Analysis], patients: Mapping[str, str]) -> None:
     """Both mappings are by the slide's name. All slides have the same markers."""
-    first, total, start = next(iter(slides.values())), sum(each.cells for each in slides.values()), 0
+    first = next(iter(slides.values()))
+    total = sum(each.cells for each in slides.values())
+    start = 0
     labels: list[pd.DataFrame] = []
     # On a full disk HDF5 fails with pages of tracebacks.
     if shutil.disk_usage(path.parent).free < 1.2 * sum(Path(s.folder, ANNDATA).stat().st_size for s in slides.values()):

@@ -36,10 +36,13 @@ def by_block(pixels: NDArray[np.integer], side: int) -> dict[tuple[int, int], ND
 
 def measure(stain: Stained, centres: Points, spread: Spread) -> Measured:
     """Every centre lies on a stained pixel. Pixels of its disc that were not stained are left out."""
-    markers, mask, mpp = stain.metadata.markers, stain.mask, stain.metadata.mpp
+    markers = stain.metadata.markers
+    mask = stain.mask
+    mpp = stain.metadata.mpp
     means = np.empty((len(centres), len(markers)), np.float32)
     counts = np.empty_like(means) if all(marker.unit == "counts" for marker in markers) else None
-    pixels, reach = np.floor(centres / mpp).astype(np.int32), int(CELL_DIAMETER_UM / 2 / min(mpp))
+    pixels = np.floor(centres / mpp).astype(np.int32)
+    reach = int(CELL_DIAMETER_UM / 2 / min(mpp))
 
     def measure_block(cells: NDArray[np.intp]) -> None:
         low, high = pixels[cells].min(axis=0), pixels[cells].max(axis=0) + 1

@@ -117,7 +117,9 @@ def call(
 
 def _by_densities(tumour: Compartment, around: Sequence[Compartment], criteria: Criteria) -> Call:
     """A call must hold whether or not the unsure cells are T cells."""
-    hot, excluded, everything = criteria.hot_per_mm2, criteria.excluded_per_mm2, [tumour, *around]
+    hot = criteria.hot_per_mm2
+    excluded = criteria.excluded_per_mm2
+    everything = [tumour, *around]
     if not tumour.is_telling:
         missing = (
             f"There is less than {LEAST_MM2} mm² of tumour with cells. Outline it in QuPath with the class Tumor, "

@@ -53,7 +53,11 @@ class Layout:
     def __init__(
         self, grid: Grid, counted: Flags, centres: Points, types: NDArray[np.int16], gates: Gates, survey: Survey
     ) -> None:
-        self._grid, self._counted, self._centres, self._types, self._gates = grid, counted, centres, types, gates
+        self._grid = grid
+        self._counted = counted
+        self._centres = centres
+        self._types = types
+        self._gates = gates
         self._rows, self._columns = grid.squares_of(centres)
         self._survey = survey
         self._t_codes, self._possible_t_codes = gates.sure_and_possible(gates.criteria.t_cells)
@@ -64,16 +68,21 @@ class Layout:
         """`outlined` is the annotated tumour. With `doubts` about the model, no line has a call."""
         grid = self._grid
         if outlined:
-            tumour, in_tumour = outlined.flags(grid.extent, grid.side_um), outlined.holds(self._centres)
+            tumour = outlined.flags(grid.extent, grid.side_um)
+            in_tumour = outlined.holds(self._centres)
         else:
             is_tumour = np.isin(self._types, self._gates.codes_of(self._gates.criteria.tumour))
             tumour = tumour_around(grid, self._centres[is_tumour])
             in_tumour = tumour[self._rows, self._columns]
         tumour &= self._counted
-        everyone, source = np.arange(len(self._centres)), "annotation" if outlined else "markers"
+        everyone = np.arange(len(self._centres))
+        source = "annotation" if outlined else "markers"
         whole, compartment = self._line(grid.extent, self._counted, tumour, everyone, in_tumour, doubts)
-        lines, region = [{"region": WHOLE, "tumour_from": source} | whole], np.zeros(len(everyone), np.int32)
-        smallest, taken, repeats = np.full(len(everyone), np.inf), {WHOLE}, Counter[str]()
+        lines = [{"region": WHOLE, "tumour_from": source} | whole]
+        region = np.zeros(len(everyone), np.int32)
+        smallest = np.full(len(everyone), np.inf)
+        taken = {WHOLE}
+        repeats = Counter[str]()
         for each in (each for each in annotations if each.name and each.kind != drawn.IGNORE):
             rect, inside, cells = self._extent_of(each, tumour, in_tumour)
             area = inside & self._counted[rect.slices]
@@ -84,7 +93,8 @@ class Layout:
                 name = f"{each.name} ({repeats[each.name] + 1})"
             taken.add(name)
             closer = cells[smallest[cells] > each.shape.area]
-            region[closer], smallest[closer] = len(lines), each.shape.area
+            region[closer] = len(lines)
+            smallest[closer] = each.shape.area
             lines.append({"region": name, "tumour_from": source} | line)
         return Regions(lines, tumour, compartment, region)
 
@@ -92,7 +102,8 @@ class Layout:
         self, annotation: drawn.Annotation, tumour: Flags, in_tumour: Flags
     ) -> tuple[Rect, Flags, NDArray[np.intp]]:
         """Its squares and its cells. A named tumour brings its margin along, without which it could have no call."""
-        grid, outline = self._grid, Outline(annotation.shape)
+        grid = self._grid
+        outline = Outline(annotation.shape)
         around = self._gates.criteria.margin_um if annotation.kind == drawn.TUMOUR else 0
         reach = int(around / grid.side_um) + 1
         rect = (outline.reach(grid.side_um).grown(reach, reach) & grid.extent) or Rect.sized(1, 1)
@@ -100,7 +111,8 @@ class Layout:
         (near,) = (
             (rows >= rect.top) & (rows < rect.bottom) & (columns >= rect.left) & (columns < rect.right)
         ).nonzero()
-        inside, held = outline.flags(rect, grid.side_um), outline.holds(self._centres[near])
+        inside = outline.flags(rect, grid.side_um)
+        held = outline.holds(self._centres[near])
         if around:
             reached = grid.within(inside, around)
             held |= reached[rows[near] - rect.top, columns[near] - rect.left] & ~in_tumour[near]
@@ -111,14 +123,18 @@ class Layout:
         self, rect: Rect, area: Flags, tumour: Flags, cells: NDArray[np.intp], in_tumour: Flags, doubts: Sequence[str]
     ) -> tuple[Line, NDArray[np.uint8]]:
         """Only a region's own tumour has a margin in it, so that of one TMA core never reaches the next."""
-        grid, gates, types = self._grid, self._gates, self._types[cells]
+        grid = self._grid
+        gates = self._gates
+        types = self._types[cells]
         codes = compartments(grid, tumour, gates.criteria.margin_um)
         of_cell = codes[self._rows[cells] - rect.top, self._columns[cells] - rect.left].clip(min=MARGIN)
         of_cell[in_tumour] = TUMOUR
         x_um, y_um = grid.middles()
         unlikeness = self._survey.unlikeness_at(x_um[rect.slices[1]], y_um[rect.slices[0]])
-        judged, unlike = area & ~np.isnan(unlikeness), area & (unlikeness > 1)
-        is_t, may_be_t = np.isin(types, self._t_codes), np.isin(types, self._possible_t_codes)
+        judged = area & ~np.isnan(unlikeness)
+        unlike = area & (unlikeness > 1)
+        is_t = np.isin(types, self._t_codes)
+        may_be_t = np.isin(types, self._possible_t_codes)
 
         def share(part: Flags | bool) -> float | None:
             return (

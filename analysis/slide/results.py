@@ -75,7 +75,9 @@ def find(
 
     Without `geojson_mpp`, GeoJSON must plainly be in the pixels of the H&E.
     """
-    metadata, notes, spread = stain.metadata, list(gates.notes), workers.spread("analyze")
+    metadata = stain.metadata
+    notes = list(gates.notes)
+    spread = workers.spread("analyze")
     drawn = _annotations(annotations, he, geojson_mpp or he.mpp, notes) if annotations else []
     origin = Origin.of(he)
     given = read_centres(nuclei, he.bounds, he.mpp, geojson_mpp=geojson_mpp, origin=origin) if nuclei else None
@@ -86,7 +88,9 @@ def find(
         check_is_of_he(nuclei, given, metadata, places)
 
     surveyed = survey(he.levels, places, metadata, made.appearance, spread, detect=given is None, progress=progress)
-    left_out, outlined, grid = left_out_of(drawn), tumour_of(drawn), Grid.over(metadata)
+    left_out = left_out_of(drawn)
+    outlined = tumour_of(drawn)
+    grid = Grid.over(metadata)
     counted = counted_area(grid, metadata, places.tissue_samples(), left_out)
     if given is None:
         centres = _counted_cells(
@@ -151,7 +155,8 @@ def _annotations(path: Path, he: Slide, mpp: Mpp, notes: list[str]) -> list[Anno
 
 
 def _caveats(made: Provenance, gates: Gates, regions: Regions) -> Sequence[str]:
-    notes, whole = [], regions.lines[0]
+    notes = []
+    whole = regions.lines[0]
     if made.appearance is None:
         notes.append("There is no trust map: the model does not record how its training data looked.")
     elif isinstance(share := whole["unlike_share"], float) and share > 0.1:

@@ -134,7 +134,8 @@ def largest_tile(model: ModelFile, gpus: Sequence[driver.Gpu]) -> int:
 def _bytes_per_pixel(model: ModelFile) -> float:
     """A window, and its tensors that are alive together at the worst moment."""
     half = model.card.float16_safe
-    graph, side = typed(model.graph, half=half), DEFAULT_TILE + model.card.geometry.context
+    graph = typed(model.graph, half=half)
+    side = DEFAULT_TILE + model.card.geometry.context
     for dimension in graph.graph.input[0].type.tensor_type.shape.dim[1:3]:
         dimension.dim_value = side
     tensors = onnx.shape_inference.infer_shapes(graph).graph.value_info

@@ -35,7 +35,9 @@ _INSTALL = 'Install the CUDA libraries: pip install ".[gpu]"'
 _CUDA = "CUDAExecutionProvider"
 # Shuffles, slices and joins run on one thread, so cores are better spent on several windows than all on one.
 # Each window in flight takes half a gigabyte, which keeps the number small.
-_CPU_LANES, _CPU_LANES_ON_MANY_CORES, _MANY_CORES = 4, 8, 12
+_CPU_LANES = 4
+_CPU_LANES_ON_MANY_CORES = 8
+_MANY_CORES = 12
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +104,8 @@ class OrtCpu:
     resamples = False
 
     def __init__(self, request: Request) -> None:
-        graph, cores = prepared(request.model.graph, request.tail, half=False), usable_cores()
+        graph = prepared(request.model.graph, request.tail, half=False)
+        cores = usable_cores()
         count = max(len(request.devices), min(cores, _CPU_LANES if cores < _MANY_CORES else _CPU_LANES_ON_MANY_CORES))
         # Each lane holds all the weights, so a model with gigabytes of them gets one.
         count = 1 if (folder := request.model.weights_folder) else count
@@ -138,8 +141,10 @@ class OrtCuda:
     def __init__(self, request: Request) -> None:
         if _CUDA not in onnxruntime.get_available_providers():
             raise BackendError(f"This build of ONNX Runtime has no CUDA support.\n{_INSTALL}")
-        self.name, self.gpus = gpu_name("cuda", request), request.devices
-        self._request, self._is_whole = request, True
+        self.name = gpu_name("cuda", request)
+        self.gpus = request.devices
+        self._request = request
+        self._is_whole = True
         self._graph = prepared(request.model.graph, request.tail, half=request.model.card.float16_safe)
         devices = [DriverDevice(index) for index in request.devices]
         self.host_bytes = devices[0].host_bytes

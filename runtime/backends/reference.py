@@ -25,7 +25,8 @@ def check_lanes(backend: Backend, card: Card, tail: Tail, shape: tuple[int, int]
     With exact context a repeated input gives a repeated output, so the reference serves any shape.
     Without, it serves only the window it was made for.
     """
-    geometry, reference = card.geometry, card.reference
+    geometry = card.geometry
+    reference = card.reference
     assert reference is not None
     if not geometry.exact:
         shape = (reference.kept + geometry.context,) * 2

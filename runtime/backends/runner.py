@@ -18,7 +18,8 @@ from multivstain.slides.raster import Rgb
 
 class Runner:
     def __init__(self, backend: Backend, request: Request) -> None:
-        self.backend, self.request = backend, request
+        self.backend = backend
+        self.request = request
         self.decoders = Decoders()
         self._checked = (0, 0)
         self._gathering = threading.Lock()

@@ -24,7 +24,8 @@ class Cluster:
     """`scheduler` is an address, or a scheduler's JSON file. Use it as a context manager."""
 
     def __init__(self, scheduler: str, model: Model) -> None:
-        self._model, is_file = model, scheduler.lower().endswith(".json")
+        self._model = model
+        is_file = scheduler.lower().endswith(".json")
         fix = "Start it with `dask scheduler`, and give its address or its --scheduler-file."
         if is_file and not Path(scheduler).is_file():
             raise MvsError(f"There is no file {scheduler}.\n{fix}")

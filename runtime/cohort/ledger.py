@@ -41,7 +41,8 @@ class Ledger:
         """A slide keeps the name that it first got, whichever others are listed with it."""
         with self._lines() as lines:
             new = {key: entry.called for key, entry in entries.items() if printable(key) not in lines}
-            listed, arrived = set(map(printable, entries)), defaultdict[str, list[Path]](list)
+            listed = set(map(printable, entries))
+            arrived = defaultdict[str, list[Path]](list)
             for key in new:
                 arrived[entries[key].slide.name].append(entries[key].slide)
             for key, line in list(lines.items()):

@@ -74,7 +74,8 @@ def list_slides(given: Sequence[PathLike], *, mpp: float | None, roi: Path | Non
             key = series.main_file(own.slide), own.roi and own.roi.resolve()
             if (first := listed.setdefault(key, own)).mpp != own.mpp and first is not own:
                 listed[key] = replace(first, problem=f"{own.slide} is listed with two pixel sizes.\nKeep one.")
-    times, entries = Counter(slide for slide, _ in listed), {}
+    times = Counter(slide for slide, _ in listed)
+    entries = {}
     for (slide, own_roi), entry in listed.items():
         if own_roi and times[slide] > 1:
             called = entry.called.absolute().with_name(f"{bare_name(entry.called)}_{own_roi.stem}{slide.suffix}")
@@ -114,7 +115,8 @@ class _Series:
 
 def _from_table(table: Path) -> Iterator[Entry]:
     for row in read_table(table, required=(), present=["slide"], aliases=_COLUMNS):
-        slide, roi = row.path("slide"), row.path("roi") if row.text("roi") else None
+        slide = row.path("slide")
+        roi = row.path("roi") if row.text("roi") else None
         try:
             if not row.text("slide"):
                 slide = table.with_name(f"line {row.line} of {table.stem}")
@@ -129,7 +131,8 @@ def _from_path(path: Path) -> Iterator[Entry]:
     if not os.path.isdir(path) or is_zarr(path):  # noqa: PTH112  # It never raises.
         yield Entry(path, path)
         return
-    seen, unreadable = set(), list[OSError]()
+    seen = set()
+    unreadable = list[OSError]()
     for name, folders, names in os.walk(path, onerror=unreadable.append, followlinks=True):
         if (folder := Path(name)).resolve() in seen:
             folders.clear()

@@ -41,7 +41,8 @@ def stain_cohort(
     A slide that fails does not stop the rest: its result says why. One that is finished and unchanged is skipped, and
     an immunostain is passed over. Among several slides, `mpp` serves only those that state no sound size.
     """
-    model, chosen = load_model(model), Options(**options)
+    model = load_model(model)
+    chosen = Options(**options)
     given = [Path(each) for each in (slides if isinstance(slides, list | tuple) else [slides])]  # type: ignore[arg-type]
     # The machine that hands out the work need not have a GPU.
     (replace(chosen, backend="cpu") if scheduler else chosen).setup(model)

@@ -23,7 +23,8 @@ def write_summary(folder: Path, lines: Iterable[Mapping[str, object]]) -> None:
     except MvsError as error:
         log.warning("The summary is left as it is, and is out of date. Move it away to get a new one. %s", error)
         return
-    ours, by_output = {line["output"]: line for line in lines}, dict[object, list[Row]]()
+    ours = {line["output"]: line for line in lines}
+    by_output = dict[object, list[Row]]()
     for row in before:
         by_output.setdefault(row.text("output"), []).append(row)
     merged: list[Mapping[str, object]] = []

@@ -54,7 +54,8 @@ class Task:
 
     def run(self, model: Model, *, wait: bool, progress: bool = False) -> Result:
         """Unless told to `wait`, a slide that another run holds comes back as busy."""
-        started, result = time.perf_counter(), self.failed(self.entry.problem)
+        started = time.perf_counter()
+        result = self.failed(self.entry.problem)
         if self.entry.problem:
             return result
         try:

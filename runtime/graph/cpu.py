@@ -27,7 +27,8 @@ _STEM: tuple[tuple[str, list[int]], ...] = (
 _HALVING = {"strides": [2, 2], "pads": [1, 1, 1, 1]}
 _SCALE = 8
 _STRIP_ROWS = 128
-_CHANNELS_FIRST, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
+_CHANNELS_FIRST = [0, 3, 1, 2]
+_CHANNELS_LAST = [0, 2, 3, 1]
 
 
 def reshape_for_cpu(model: onnx.ModelProto, stride: int) -> None:
@@ -40,12 +41,16 @@ def reshape_for_cpu(model: onnx.ModelProto, stride: int) -> None:
     if model.producer_name != PRODUCER or any(attributes_of(node).keys() != _HALVING.keys() for node in convolutions):
         return
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    image, planar, new = graph.input[0].name, graph.node[1].output[0], Builder("cpu/")
-    stem, rest = graph.node[: len(_STEM)], graph.node[len(_STEM) :]
+    image = graph.input[0].name
+    planar = graph.node[1].output[0]
+    new = Builder("cpu/")
+    stem = graph.node[: len(_STEM)]
+    rest = graph.node[len(_STEM) :]
     if not stride % _STRIP_ROWS and _is_known(stem, rest):
         _in_strips(new, image, stem, constants)
     else:
-        rest, plane = graph.node[2:], _as_one_plane(new, image)
+        rest = graph.node[2:]
+        plane = _as_one_plane(new, image)
     for node in rest:
         if node.input[0] == planar and node.op_type == "Resize":
             _resized(new, image, constants[node.input[2]])
@@ -98,7 +103,8 @@ def _strip_graph(image: str, stem: Sequence[onnx.NodeProto], constants: dict[str
     first, second, third, from_image = (
         [constants[name] for name in node.input[1:]] for node in stem if node.op_type == "Conv"
     )
-    leak, body = attributes_of(stem[3]), Builder("strip/")
+    leak = attributes_of(stem[3])
+    body = Builder("strip/")
     top = body.add("Mul", "strip/index", np.array([_STRIP_ROWS]))
     # All but the first strip begin one output row early, so that padding spoils none of their own.
     start = body.add("Max", body.add("Sub", top, np.array([_SCALE])), np.array([0]))

@@ -10,7 +10,8 @@ from onnx import TensorProto, helper, numpy_helper
 from multivstain.runtime.graph.builder import Builder
 
 PRODUCER = "multi-v-stain"
-STAIN, CHECKSUM = "tail/stain", "tail/checksum"
+STAIN = "tail/stain"
+CHECKSUM = "tail/checksum"
 
 # A Resize that repeats each pixel.
 NEAREST = {"mode": b"nearest", "coordinate_transformation_mode": b"asymmetric", "nearest_mode": b"floor"}
@@ -40,7 +41,8 @@ def typed(model: onnx.ModelProto, *, half: bool) -> onnx.ModelProto:
     result.CopyFrom(model)
     if model.producer_name != PRODUCER:
         return result
-    graph, wanted = result.graph, TensorProto.FLOAT16 if half else TensorProto.FLOAT
+    graph = result.graph
+    wanted = TensorProto.FLOAT16 if half else TensorProto.FLOAT
     # A Resize's scales are float32 by definition.
     scales = {name for node in graph.node if node.op_type == "Resize" for name in node.input[1:]}
     for tensor in graph.initializer:
@@ -62,7 +64,8 @@ def prepared(model: onnx.ModelProto, tail: Tail, *, half: bool) -> onnx.ModelPro
     result = typed(model, half=half)
     graph = result.graph
     output = graph.output.pop()
-    value, new = output.name, Builder("tail/")
+    value = output.name
+    new = Builder("tail/")
     if tail.channels != tuple(range(output.type.tensor_type.shape.dim[1].dim_value)):
         value = new.add("Gather", value, np.array(tail.channels), axis=1)
     if half:

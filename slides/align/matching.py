@@ -14,7 +14,9 @@ Image = NDArray[np.float32]
 # 3 × 3, on columns of (x, y, 1).
 Affine = NDArray[np.floating]
 
-_FINEST, _COARSEST, _NEIGHBOURHOOD = 0.8, 3.0, 6.0
+_FINEST = 0.8
+_COARSEST = 3.0
+_NEIGHBOURHOOD = 6.0
 # Contrast is raised no further than to this share of the image's own, or glass would become all noise.
 _LEAST_CONTRAST = 0.3
 _ANGLES = 90
@@ -111,7 +113,8 @@ def _peaks(templates: list[Image], image: Image) -> Iterator[tuple[float, int, i
         padded[: len(values), : values.shape[1]] = values
         return np.asarray(cv2.dft(padded, nonzeroRows=len(values)), np.float32)
 
-    whole, near = spectrum(image), side // 8
+    whole = spectrum(image)
+    near = side // 8
     for index, template in enumerate(templates):
         product = cv2.mulSpectrums(whole, spectrum(template), 0, conjB=True)
         sums = cv2.idft(product, flags=cv2.DFT_REAL_OUTPUT)[: len(image) - side + 1, : image.shape[1] - side + 1]

@@ -29,7 +29,10 @@ from multivstain.slides.raster import Mpp, Raster, Rgb, read
 from multivstain.slides.resample import from_pyramid
 
 # The region's side in pixels: for the search, for judging its candidates, and for the last refinement.
-_SEARCH_SIDE, _LEAST_SEARCH_SIDE, _JUDGED_SIDE, _FINEST_SIDE = 64, 40, 300, 1100
+_SEARCH_SIDE = 64
+_LEAST_SEARCH_SIDE = 40
+_JUDGED_SIDE = 300
+_FINEST_SIDE = 1100
 _SEARCH_PIXELS = 3e6
 _CANDIDATES_IN_A_FIELD, _CANDIDATES_IN_A_SLIDE = 5, 16
 # Sections shrink and stretch by a few percent. A fit that needs more has found something else.
@@ -61,7 +64,8 @@ class Match:
 
 class Registration:
     def __init__(self, nuclei: Image, mpp: float, levels: Sequence[Raster]) -> None:
-        self._mpp, self._levels = mpp, levels
+        self._mpp = mpp
+        self._levels = levels
         # Compressed on the image's own scale, so that counts and intensities look alike.
         self._nuclei = np.arcsinh(nuclei / max(np.abs(nuclei).mean(), np.float32(1e-9)))
         self.size_um = nuclei.shape[1] * mpp, nuclei.shape[0] * mpp
@@ -81,7 +85,8 @@ class Registration:
             math.sqrt(area_um2 / _SEARCH_PIXELS), *self._side_um / np.array([_SEARCH_SIDE, _LEAST_SEARCH_SIDE])
         )
         mpp = max(float(wanted), self._finest)
-        (template, template_um), (image, image_um) = self._template(mpp), self._he(area, mpp)
+        template, template_um = self._template(mpp)
+        image, image_um = self._he(area, mpp)
         count = _CANDIDATES_IN_A_SLIDE if area_um2 > 4 * self._side_um**2 else _CANDIDATES_IN_A_FIELD
         found = [image_um @ to @ np.linalg.inv(template_um) for to in candidates(template, image, count)]
         # Each of 180 orientations is tried about every three pixels.
@@ -97,7 +102,8 @@ class Registration:
 
     def from_guess(self, guess: Affine, *, refine: bool) -> Match:
         """The guess stands, unless there is a clear match close to it."""
-        steps, needed = self._steps(max(self._side_um / _SEARCH_SIDE, self._finest)), 3 + _MARGIN
+        steps = self._steps(max(self._side_um / _SEARCH_SIDE, self._finest))
+        needed = 3 + _MARGIN
         if refine:
             placement, fit = self._refined(guess, steps)
             if fit.score >= needed and not differ(placement, guess, self.size_um):
@@ -155,14 +161,20 @@ def covered_part(whole: Raster, placement: Affine, shape: tuple[int, ...], mpp: 
     to_he = np.linalg.inv(pixels_to_um(whole.mpp)) @ placement @ pixels_to_um((mpp, mpp))
     x, y = (row[0] * np.arange(shape[1]) + row[1] * np.arange(shape[0])[:, None] + row[2] for row in to_he[:2])
     outside = (np.minimum(x, y) < -0.5) | (x > whole.extent.width - 0.5) | (y > whole.extent.height - 0.5)
-    left, top, right, bottom = 0, 0, shape[1], shape[0]
+    left = 0
+    top = 0
+    right = shape[1]
+    bottom = shape[0]
     while part := Rect(left, top, right, bottom):
         view = outside[part.slices]
         shares = [edge.mean() for edge in (view[:, 0], view[0], view[:, -1], view[-1])]
         if not any(shares):
             break
         side = int(np.argmax(shares))
-        left, top, right, bottom = left + (side == 0), top + (side == 1), right - (side == 2), bottom - (side == 3)
+        left = left + (side == 0)
+        top = top + (side == 1)
+        right = right - (side == 2)
+        bottom = bottom - (side == 3)
     return part
 
 
@@ -183,7 +195,9 @@ def _fitted(template: Image, image: Image, start: Affine) -> tuple[Agreement, Af
     mirrored = np.linalg.det(start) < 0
     seen = np.ascontiguousarray(template[:, ::-1]) if mirrored else template
     mirror = translation(template.shape[1] - 1, 0) @ np.diag([-1, 1, 1]) if mirrored else np.eye(3)
-    free, rigid, centre = start @ mirror, np.eye(3), (seen.shape[1] / 2, len(seen) / 2, 1)
+    free = start @ mirror
+    rigid = np.eye(3)
+    centre = (seen.shape[1] / 2, len(seen) / 2, 1)
     left, _, right = np.linalg.svd(free[:2, :2])
     rigid[:2, :2] = left @ right
     rigid = translation(*((free - rigid) @ centre)[:2]) @ rigid

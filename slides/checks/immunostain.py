@@ -12,11 +12,14 @@ from multivstain.slides.raster import Raster, Rgb, read
 from multivstain.slides.resample import from_pyramid
 from multivstain.workers import Spread
 
-_MPP, _REACH, _MOST_SQUARES = 0.5, 48, 64
+_MPP = 0.5
+_REACH = 48
+_MOST_SQUARES = 64
 # Fewer dyed pixels of `_MPP` tell nothing.
 _LEAST_PIXELS = 20_000
 # Absorbances of green.
-_DYED, _DENSE = 0.1, 0.9
+_DYED = 0.1
+_DENSE = 0.9
 # Brown absorbs at least this share of blue, for its green.
 _BROWN = 0.95
 _LEAST_NOT_BROWN = 0.03

@@ -14,7 +14,9 @@ from multivstain.workers import Spread, in_turn
 
 Channel = NDArray[np.int16]
 
-_SQUARE, _MOST_SQUARES, _EVERY = 256, 24, 4
+_SQUARE = 256
+_MOST_SQUARES = 24
+_EVERY = 4
 _FIXES = {
     "fluorescence": "looks like fluorescence or a multiplex image, and not like brightfield H&E.\nGive the H&E slide",
     "ycbcr": "has wrong colours: YCbCr was mistaken for RGB, or the reverse.\nGive the scanner's own file",
@@ -68,8 +70,10 @@ def _is_ycbcr(red: Channel, green: Channel, blue: Channel) -> bool:
 
 def _was_taken_for_ycbcr(red: Channel, green: Channel, blue: Channel) -> bool:
     """Glass turns magenta, eosin burns out in red, and nuclei turn olive. Nothing stays white or violet."""
-    burnt, olive = (red >= 250) & (green < 215), blue < green - 15
-    white, violet = np.minimum.reduce([red, green, blue]) > 200, (blue > red + 5) & (blue > green)
+    burnt = (red >= 250) & (green < 215)
+    olive = blue < green - 15
+    white = np.minimum.reduce([red, green, blue]) > 200
+    violet = (blue > red + 5) & (blue > green)
     # Melanin is brown too, but neither burns out nor is green.
     impossible = burnt | (green > red + 5)
     return bool(

@@ -13,7 +13,8 @@ from multivstain.slides.raster import ArrayRaster, Rgb, read
 from multivstain.slides.resample import resampled
 
 # Cards hold statistics of these very features, so a change to them is a new card format.
-MPP, SQUARE = 0.5, 128
+MPP = 0.5
+SQUARE = 128
 # Pixels around a square that its features depend on.
 CONTEXT = 64
 
@@ -23,7 +24,8 @@ _TISSUE_ABSORBANCE, _LEAST_TISSUE = 0.15, 0.25
 _OFF_PLANE = np.cross(HAEMATOXYLIN, EOSIN) / np.linalg.norm(np.cross(HAEMATOXYLIN, EOSIN))
 # For each feature, a difference that is harmless however alike the training images were.
 _LEEWAY = np.array([0.1, 0.05, 0.05, 0.05, 0.012, 0.012, 0.012, 0.012, 0.2, 0.2, 0.05, 0.05, 0.05])
-_LEAST_SQUARES, _ORDINARY_PERCENT = 30, 98
+_LEAST_SQUARES = 30
+_ORDINARY_PERCENT = 98
 
 
 def features_of(rgb: Rgb, part: Rect) -> Features:
@@ -46,13 +48,16 @@ def features_of(rgb: Rgb, part: Rect) -> Features:
         inner = values[margin:-margin, margin:-margin]
         return np.asarray(cv2.resize(inner, (grid.width, grid.height), interpolation=cv2.INTER_AREA), np.float32)
 
-    level, contrasts = absorbance(np.ascontiguousarray(padded[..., 1])), []
+    level = absorbance(np.ascontiguousarray(padded[..., 1]))
+    contrasts = []
     for _ in range(5):
         coarser = np.asarray(cv2.pyrDown(level), np.float32)
         contrasts.append(mean(cv2.absdiff(level, cv2.pyrUp(coarser))) + 1e-4)  # type: ignore[arg-type]
         level = coarser
     with np.errstate(all="ignore"):
-        share, amount, weight = mean(tissue), mean(tissue * darkness), tissue * darkness**3
+        share = mean(tissue)
+        amount = mean(tissue * darkness)
+        weight = tissue * darkness**3
         found: list[NDArray[np.floating]] = [
             share,
             # The lightest parts count most here. A fold has none.

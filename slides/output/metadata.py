@@ -77,7 +77,8 @@ class Metadata:
 
 
 def to_ome_xml(metadata: Metadata) -> bytes:
-    provenance, extent = metadata.provenance, metadata.mask.extent
+    provenance = metadata.provenance
+    extent = metadata.mask.extent
     root = Element("OME", xmlns=_SCHEMA, Creator=f"Multi-V-Stain {provenance.version}")
     root.attrib |= {"xmlns:xsi": _XSI, "xsi:schemaLocation": f"{_SCHEMA} {_SCHEMA}/ome.xsd"}
     image = SubElement(root, "Image", ID="Image:0", Name="Virtual stain (predicted)")
@@ -93,7 +94,8 @@ def to_ome_xml(metadata: Metadata) -> bytes:
         SubElement(pixels, "Channel", ID=f"Channel:0:{index}", Name=marker.name, Color=str(rgba), SamplesPerPixel="1")
     SubElement(pixels, "TiffData", IFD="0", PlaneCount=str(len(metadata.markers)))
 
-    fields, outline = msgspec.structs.asdict(provenance), metadata.mask.outline
+    fields = msgspec.structs.asdict(provenance)
+    outline = metadata.mask.outline
     annotations = SubElement(root, "StructuredAnnotations")
     maps = {
         _NAMESPACE: {key: v if isinstance(v, str) else msgspec.json.encode(v).decode() for key, v in fields.items()},
@@ -119,7 +121,8 @@ def from_ome_xml(xml: str, extent: Rect, dtype: np.dtype[Any]) -> Metadata:
         found = root.iterfind(f".//{{*}}MapAnnotation[@Namespace='{namespace}']/{{*}}Value/{{*}}M")
         return {entry.attrib["K"]: entry.text or "" for entry in found}
 
-    texts, pixels = entries(_NAMESPACE), root.find("{*}Image/{*}Pixels")
+    texts = entries(_NAMESPACE)
+    pixels = root.find("{*}Image/{*}Pixels")
     if "format" not in texts or pixels is None:
         raise ValueError("it has no Multi-V-Stain provenance")
     if int(texts["format"]) > FORMAT:

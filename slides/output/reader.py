@@ -130,10 +130,12 @@ def _lazy(channels: Sequence[tifffile.TiffPage], dtype: np.dtype[Any]) -> dask.a
 
 
 def _read(page: tifffile.TiffPage, rect: Rect) -> NDArray[Any]:
-    out, file = np.empty(rect.shape, page.dtype), page.parent.filehandle
+    out = np.empty(rect.shape, page.dtype)
+    file = page.parent.filehandle
     columns = ceil_div(page.imagewidth, TILE)
     for column, row in rect.on_grid(TILE).points():
-        index, tile = row * columns + column, Rect.cell(column, row, TILE, TILE)
+        index = row * columns + column
+        tile = Rect.cell(column, row, TILE, TILE)
         with file.lock:
             file.seek(page.dataoffsets[index])
             data = file.read(page.databytecounts[index])

@@ -53,7 +53,8 @@ def encode_tiles(plane: NDArray[Any]) -> list[bytes]:
     used = tiles.max(axis=(1, 2)) > 0
     if uses_predictor(plane.dtype):
         # One subtraction over all rows end to end is far quicker than one for each row.
-        flat, tiles = tiles.reshape(-1), np.empty_like(tiles)
+        flat = tiles.reshape(-1)
+        tiles = np.empty_like(tiles)
         np.subtract(flat[1:], flat[:-1], out=tiles.reshape(-1)[1:])
         tiles.reshape(-1)[::TILE] = flat[::TILE]
     return [

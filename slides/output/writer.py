@@ -31,7 +31,8 @@ from multivstain.workers import Spread
 # The disk is made to keep up, so that little is left to wait for when the file is finished.
 _SYNC_BYTES = 64 * 2**20
 # In place of a level: the record that names the job, and one that says that a block is whole.
-_JOB, _BLOCK = -1, -2
+_JOB = -1
+_BLOCK = -2
 
 
 class PyramidWriter:
@@ -42,13 +43,17 @@ class PyramidWriter:
     """
 
     def __init__(self, path: Path, metadata: Metadata, *, block_side: int) -> None:
-        self._path, self._dtype, self._channels = path, metadata.dtype, len(metadata.markers)
+        self._path = path
+        self._dtype = metadata.dtype
+        self._channels = len(metadata.markers)
         self._extents = level_extents(metadata.mask.extent)
         # A block makes those levels by itself in which it still fills whole tiles.
         whole = [level for level in range(len(self._extents)) if block_side % (TILE << level) == 0]
         self._block_levels = len(whole)
-        self._lock, self._kept = threading.Lock(), set[tuple[int, int]]()
-        skeleton, blank = self._skeleton(metadata), blank_tile(self._dtype)
+        self._lock = threading.Lock()
+        self._kept = set[tuple[int, int]]()
+        skeleton = self._skeleton(metadata)
+        blank = blank_tile(self._dtype)
         job = packed(Place(_JOB, 0, 0, 0, block_side), [hashlib.sha256(skeleton).digest(), blank])
         self._blank = self._blank_offset, _ = len(skeleton) + len(job) - len(blank), len(blank)
         # For each level: channel × row × column × (offset, size).
@@ -100,7 +105,8 @@ class PyramidWriter:
 
     def _take_over(self, skeleton: bytes, job: bytes) -> None:
         """The skeleton is written anew, because an interrupted `finish` may have changed it."""
-        size, end = self._file.seek(0, os.SEEK_END), len(skeleton) + len(job)
+        size = self._file.seek(0, os.SEEK_END)
+        end = len(skeleton) + len(job)
         self._file.seek(len(skeleton))
         for record in sound_records(self._file, size) if self._file.read(len(job)) == job else ():
             if record.place.level >= self._block_levels:
@@ -151,12 +157,14 @@ class PyramidWriter:
         """Store the tiles of `plane`, whose first lies at `column` and `row`."""
         if not plane.size:
             return
-        tiles, place = encode_tiles(plane), Place(level, channel, column, row, ceil_div(plane.shape[1], TILE))
+        tiles = encode_tiles(plane)
+        place = Place(level, channel, column, row, ceil_div(plane.shape[1], TILE))
         sizes = list(map(len, tiles))
         self._note(Record(place, sizes, self._append(packed(place, tiles)) - sum(sizes)))
 
     def _note(self, record: Record) -> None:
-        (level, channel, column, row, width), offset = record.place, record.offset
+        level, channel, column, row, width = record.place
+        offset = record.offset
         places = self._places[level][channel]
         for index, size in enumerate(record.sizes):
             places[row + index // width, column + index % width] = (offset, size) if size else self._blank

@@ -39,7 +39,8 @@ class Samples:
         return cls(full(values[..., :3]), full(values[..., 3:]) if alpha else 0, premultiplied)
 
     def as_rgb(self, values: NDArray[Any]) -> Rgb:
-        colour, alpha = values[..., :3], values[..., 3:]
+        colour = values[..., :3]
+        alpha = values[..., 3:]
         transparent = bool(self.opaque and alpha.size and alpha.min() < self.opaque)
         if values.dtype == np.uint8 and not transparent:
             return colour

@@ -57,7 +57,8 @@ def open_dicom(path: Path, stack: ExitStack) -> Scan:
     def profile() -> bytes | None:
         return next((each.get("ICCProfile") for each in header.get("OpticalPathSequence", ())), None)
 
-    bounds, mpp = Rect.sized(*slide.size.to_tuple()), (slide.mpp.width, slide.mpp.height)
+    bounds = Rect.sized(*slide.size.to_tuple())
+    mpp = (slide.mpp.width, slide.mpp.height)
     return Scan(files, bounds, mpp, levels, profile, scanner)
 
 

@@ -14,7 +14,9 @@ from multivstain.geometry import Rect
 
 MOST_HEIGHT = 65500
 
-_BASELINE_FRAME, _RESTART_INTERVAL, _SCAN = 0xC0, 0xDD, 0xDA
+_BASELINE_FRAME = 0xC0
+_RESTART_INTERVAL = 0xDD
+_SCAN = 0xDA
 _RESTARTS = [bytes([0xFF, 0xD0 + number]) for number in range(8)]
 _END = b"\xff\xd9"
 
@@ -38,20 +40,24 @@ def all_sound(jpegs: Sequence[bytes], tile: Rect) -> bool:
 def _headers(jpeg: bytes, tile: Rect, count: int) -> tuple[bytes, bytes]:
     """All of a tile before its data, and the same for `count` tiles one above another."""
     segments = _segments(jpeg)
-    frame, scan = segments[_BASELINE_FRAME], segments[_SCAN]
+    frame = segments[_BASELINE_FRAME]
+    scan = segments[_SCAN]
     height, width, components, *factors = struct.unpack_from(">HHB" + "xBx" * 3, jpeg, frame.start + 5)
-    unit_width, unit_height = 8 * max(factor >> 4 for factor in factors), 8 * max(factor & 15 for factor in factors)
+    unit_width = 8 * max(factor >> 4 for factor in factors)
+    unit_height = 8 * max(factor & 15 for factor in factors)
     if (height, width, components) != (*tile.shape, 3) or not unit_width * unit_height or height % unit_height:
         raise ValueError("not such a tile")
     # The last interval that a header states is the one that holds.
     interval = struct.pack(">BBHH", 0xFF, _RESTART_INTERVAL, 4, tile.on_grid(unit_width, unit_height).area)
-    before_height, after_height = jpeg[: frame.start + 5], jpeg[frame.start + 7 : scan.start]
+    before_height = jpeg[: frame.start + 5]
+    after_height = jpeg[frame.start + 7 : scan.start]
     return jpeg[: scan.stop], before_height + struct.pack(">H", count * height) + after_height + interval + jpeg[scan]
 
 
 def _segments(jpeg: bytes) -> dict[int, slice]:
     """By marker, up to the start of the scan."""
-    segments, start = dict[int, slice](), 2
+    segments = dict[int, slice]()
+    start = 2
     while _SCAN not in segments:
         marker, length = struct.unpack_from(">xBH", jpeg, start)
         segments[marker] = slice(start, start + 2 + length)

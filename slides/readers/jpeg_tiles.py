@@ -17,7 +17,8 @@ from multivstain.slides.raster import Mpp, Raster, Rgb, read
 from multivstain.slides.readers.jpeg_check import MOST_HEIGHT, all_sound
 from multivstain.workers import Spread, in_turn
 
-_START, _END = b"\xff\xd8", b"\xff\xd9"
+_START = b"\xff\xd8"
+_END = b"\xff\xd9"
 # An Adobe segment, less its last byte: 0 where the samples are RGB, 1 where they are YCbCr.
 _ADOBE = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"
 _COLOUR_SPACES = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
@@ -77,8 +78,10 @@ class JpegTiles:
     """Any tile that is missing, or gives the decoder the least doubt, is left to `fallback` to draw or refuse."""
 
     def __init__(self, path: Path, fallback: Raster, page: tifffile.TiffPage, *, ycbcr: bool) -> None:
-        self._path, self.fallback = path, fallback
-        self.extent, self.mpp = fallback.extent, fallback.mpp
+        self._path = path
+        self.fallback = fallback
+        self.extent = fallback.extent
+        self.mpp = fallback.mpp
         self.tile = Rect.sized(page.tilewidth, page.tilelength)
         self.ycbcr = ycbcr
         # An NDPI level is one JPEG image, and its "tiles" are the runs between restart markers.
@@ -136,14 +139,16 @@ class JpegTiles:
             if until and until.is_set():
                 return
             some = numbers[start : start + count]
-            jpegs, scratch = self._jpegs(some), np.empty((*self.tile.on_grid(_SMALLEST_SCALE).shape, 3), np.uint8)
+            jpegs = self._jpegs(some)
+            scratch = np.empty((*self.tile.on_grid(_SMALLEST_SCALE).shape, 3), np.uint8)
             are_sound = all_sound(jpegs, self.tile) or [_decodes_small(jpeg, self.tile, scratch) for jpeg in jpegs]
             self._sound.flat[some] = are_sound
 
         spread(check_some, range(0, len(numbers), count))
 
     def _bands(self, rect: Rect) -> list[Rect]:
-        grid, rows = self.grid_of(rect), ceil_div(_BAND, self.tile.height)
+        grid = self.grid_of(rect)
+        rows = ceil_div(_BAND, self.tile.height)
         return [Rect(grid.left, top, grid.right, top + rows) & grid for top in range(grid.top, grid.bottom, rows)]
 
     def _numbers_in(self, grid: Rect) -> NDArray[np.intp]:
@@ -155,11 +160,13 @@ class JpegTiles:
         """Each tile as a JPEG file, or b"" where there is none. Tiles that follow each other are read at once."""
         # No honest JPEG is this large, and a damaged size must not be allocated.
         most = 8 * self.tile.area + 2**20
-        starts, sizes = self._offsets.flat[numbers], self._sizes.flat[numbers]
+        starts = self._offsets.flat[numbers]
+        sizes = self._sizes.flat[numbers]
         ends = starts + np.where((sizes > 0) & (sizes <= most), sizes, 0)
         gaps = starts[1:] - ends[:-1]
         cuts = [0, *(np.flatnonzero((gaps < 0) | (gaps > _MOST_GAP)) + 1).tolist(), len(numbers)]
-        places, jpegs = list(zip(starts.tolist(), ends.tolist(), strict=True)), list[bytes]()
+        places = list(zip(starts.tolist(), ends.tolist(), strict=True))
+        jpegs = list[bytes]()
         try:
             with self._path.open("rb") as file:
                 for run in (places[first:last] for first, last in itertools.pairwise(cuts)):
@@ -195,7 +202,8 @@ class Halved:
     def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
         self.tiles.decode_into(rect, out, spread, shrink=2, fallback=self.fallback)
         # The half of an odd side ends in pixels that the tiles' padding would darken.
-        whole, (height, width) = self.extent, (side // 2 for side in self.tiles.extent.shape)
+        whole = self.extent
+        height, width = (side // 2 for side in self.tiles.extent.shape)
         for edge in (Rect(width, 0, whole.right, whole.bottom), Rect(0, height, whole.right, whole.bottom)):
             if part := edge & rect:
                 self.fallback.read_into(part, out[part.within(rect)], spread)

@@ -64,7 +64,8 @@ def open_zarr(path: Path) -> Scan:
 
     def levels(mpp: Mpp) -> list[Raster]:
         _check_is_rgb(pyramid[0])
-        samples, coarsest = Samples(), pyramid[-1]
+        samples = Samples()
+        coarsest = pyramid[-1]
         if coarsest.array.dtype != np.uint8:
             some = coarsest.values(_middle_of(coarsest.extent))
             samples = Samples.judged_by(some, path, alpha=False)

@@ -53,12 +53,14 @@ def open_vendor(path: Path, stack: ExitStack) -> Scan:
     def known(name: str) -> str | None:
         return lowlevel.get_property_value(handle, f"openslide.{name}")
 
-    whole, vendor = Rect.sized(*lowlevel.get_level_dimensions(handle, 0)), known("vendor")
+    whole = Rect.sized(*lowlevel.get_level_dimensions(handle, 0))
+    vendor = known("vendor")
     x, y, width, height = (
         int(known(f"bounds-{key}") or default)
         for key, default in (("x", 0), ("y", 0), ("width", whole.width), ("height", whole.height))
     )
-    bounds, (mpp_x, mpp_y) = Rect.sized(width, height).moved(x, y), (known(f"mpp-{axis}") for axis in "xy")
+    bounds = Rect.sized(width, height).moved(x, y)
+    mpp_x, mpp_y = (known(f"mpp-{axis}") for axis in "xy")
 
     def levels(mpp: Mpp) -> list[Raster]:
         found: list[Raster] = []

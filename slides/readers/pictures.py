@@ -50,7 +50,8 @@ def open_picture(path: Path, start: bytes, stack: ExitStack) -> Scan:
 
 
 def _rgb(image: ImageFile.ImageFile) -> Rgb:
-    rgb, mode = np.empty((image.height, image.width, 3), np.uint8), "RGBA" if image.has_transparency_data else "RGB"
+    rgb = np.empty((image.height, image.width, 3), np.uint8)
+    mode = "RGBA" if image.has_transparency_data else "RGB"
     for top in range(0, image.height, _BAND):
         band = image.crop((0, top, image.width, min(top + _BAND, image.height)))
         rgb[top : top + _BAND] = Samples().as_rgb(np.asarray(band.convert(mode)))

@@ -62,7 +62,8 @@ def suits_openslide(tiff: tifffile.TiffFile) -> bool:
 def open_tiff(path: Path, tiff: tifffile.TiffFile, stack: ExitStack) -> Scan:
     """The largest image in the file is the slide. The others are labels and overviews."""
     series = max(tiff.series, key=lambda each: _extent_of(each.keyframe).area)
-    first, bounds = series.keyframe, _extent_of(series.keyframe)
+    first = series.keyframe
+    bounds = _extent_of(series.keyframe)
     pixels = _ome_pixels(tiff, bounds, path)
     order = _page_order(series, pixels, path)
     pyramid = [_pages_of(level, order, path) for level in series.levels]
@@ -179,5 +180,6 @@ def _claimed_mpp(tiff: tifffile.TiffFile, page: tifffile.TiffPage) -> Mpp | None
 
 
 def _resolution(page: tifffile.TiffPage, unit_um: float | None = None) -> Mpp | None:
-    unit_um, (x, y) = unit_um or _UM_PER_RESUNIT.get(page.resolutionunit), page.resolution
+    unit_um = unit_um or _UM_PER_RESUNIT.get(page.resolutionunit)
+    x, y = page.resolution
     return (unit_um / x, unit_um / y) if unit_um and x and y and "XResolution" in page.tags else None

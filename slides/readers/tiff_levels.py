@@ -36,8 +36,12 @@ class TiffLevel:
     """`pages` is one page of all samples, or three of one. A piece is a tile, a strip, or a square of raw pixels."""
 
     def __init__(self, pages: Sequence[Page], mpp: Mpp, samples: Samples) -> None:
-        self.pages, self.mpp, self._samples, first = pages, mpp, samples, tags_of(pages[0])
-        self.extent, self._path = Rect.sized(first.imagewidth, first.imagelength), Path(first.parent.filehandle.path)
+        self.pages = pages
+        self.mpp = mpp
+        self._samples = samples
+        first = tags_of(pages[0])
+        self.extent = Rect.sized(first.imagewidth, first.imagelength)
+        self._path = Path(first.parent.filehandle.path)
         self._is_raw = first.is_final and not first.is_tiled
         if first.is_tiled:
             self.piece = Rect.sized(first.tilewidth, first.tilelength)
@@ -48,7 +52,8 @@ class TiffLevel:
 
     def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
         def read_piece(place: tuple[int, int]) -> None:
-            piece, values = Rect.cell(*place, self.piece.width, self.piece.height), self._values(*place)
+            piece = Rect.cell(*place, self.piece.width, self.piece.height)
+            values = self._values(*place)
             part = piece & rect
             # A tile that was never scanned is white.
             out[part.within(rect)] = 255 if values is None else self._samples.as_rgb(values[part.within(piece)])
@@ -64,7 +69,8 @@ class TiffLevel:
 
     def _values(self, column: int, row: int) -> NDArray[Any] | None:
         piece = Rect.cell(column, row, self.piece.width, self.piece.height) & self.extent
-        first, planes = row * self._grid.width + column, []
+        first = row * self._grid.width + column
+        planes = []
         with decoding(self._path):
             for page in self.pages:
                 for plane in range(tags_of(page).shaped[0]):

@@ -23,7 +23,9 @@ from multivstain.slides.regions.geojson import (
 )
 from multivstain.slides.regions.outline import Outline
 
-IGNORE, TUMOUR, NECROSIS = "ignore", "tumour", "necrosis"
+IGNORE = "ignore"
+TUMOUR = "tumour"
+NECROSIS = "necrosis"
 LEFT_OUT = (IGNORE, NECROSIS)
 
 _EXPECTED = "GeoJSON"
@@ -44,7 +46,9 @@ class Annotation:
 
 def read_annotations(path: Path) -> list[Annotation]:
     """In the file's own pixels. Cells, points and lines are passed over."""
-    prefix, found, vertices = features_prefix(path, _EXPECTED), [], 0
+    prefix = features_prefix(path, _EXPECTED)
+    found = []
+    vertices = 0
     with json_stream(path, _EXPECTED, most_vertices=MOST_VERTICES) as stream:
         if prefix is None:
             raise ValueError("it has no features")
@@ -71,7 +75,8 @@ def read_annotations(path: Path) -> list[Annotation]:
 
 def read_roi(path: Path, size_px: tuple[int, int]) -> Outline:
     """Every annotation, less those classed Ignore. If there are only those, the rest of the slide."""
-    annotations, slide = read_annotations(path), shapely.box(0, 0, *size_px)
+    annotations = read_annotations(path)
+    slide = shapely.box(0, 0, *size_px)
     wanted = [each for each in annotations if each.kind != IGNORE]
     ignored = joined(each for each in annotations if each.kind == IGNORE)
     area = ((joined(wanted) if wanted else slide) - ignored) & slide
@@ -117,7 +122,8 @@ def class_name(text: str) -> str:
 
 def _annotation(feature: dict[str, Any], shape: BaseGeometry) -> Annotation:
     properties = feature.get("properties") or {}
-    name, kind = str(properties.get("name") or "").strip(), class_name(class_of(feature))
+    name = str(properties.get("name") or "").strip()
+    kind = class_name(class_of(feature))
     # A core of a tissue microarray that fell off, or that the user has rejected.
     if properties.get("isMissing"):
         return Annotation(name, IGNORE, shape)

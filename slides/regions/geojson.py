@@ -29,7 +29,9 @@ class _Checked:
     """A file as strict JSON. Deep nesting and long outlines are refused before the parser spends memory on them."""
 
     def __init__(self, file: IO[bytes], path: Path, most_vertices: int | None) -> None:
-        self._file, self._path, self._most_vertices = file, path, most_vertices
+        self._file = file
+        self._path = path
+        self._most_vertices = most_vertices
         self._held = file.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
         self._depth = self._quotes = self._vertices = 0
 
@@ -54,7 +56,8 @@ class _Checked:
         marks = np.frombuffer(structure, np.uint8)
         quotes = self._quotes + np.cumsum(marks == ord('"'))
         depths = self._depth + np.cumsum(_DEPTH_STEPS[marks] * (quotes % 2 == 0))
-        self._quotes, self._depth = int(quotes[-1]), int(depths[-1])
+        self._quotes = int(quotes[-1])
+        self._depth = int(depths[-1])
         if depths.max() > MOST_NESTING:
             raise MvsError(
                 f"{self._path} nests its brackets over {MOST_NESTING} deep, which is the limit.\nExport it again."

@@ -19,7 +19,8 @@ class Outline:
     """Threads may share it."""
 
     def __init__(self, shape: BaseGeometry) -> None:
-        self.shape, self._lock = shape, threading.Lock()
+        self.shape = shape
+        self._lock = threading.Lock()
         shapely.prepare(shape)
 
     @classmethod
@@ -43,7 +44,8 @@ class Outline:
 
     def flags(self, grid: Rect, side: float = 1, *, touched: bool = False) -> NDArray[np.bool_]:
         """For each square of `grid`, whether its centre lies inside, or any of it if `touched`."""
-        flags, waiting = np.zeros(grid.shape, bool), [grid]
+        flags = np.zeros(grid.shape, bool)
+        waiting = [grid]
         with self._lock:
             while waiting:
                 part = waiting.pop()

@@ -42,7 +42,8 @@ def find_folds(overview: Overview, dense: Flags) -> Flags:
     """
     assert overview.lightest is not None
     red, green, _ = np.moveaxis(cv2.blur(absorbance(overview.colour), (3, 3)), 2, 0)
-    side, weights = (2 * overview.squares(_SURROUNDINGS_UM) + 1,) * 2, dense.astype(np.float32)
+    side = (2 * overview.squares(_SURROUNDINGS_UM) + 1,) * 2
+    weights = dense.astype(np.float32)
     share = cv2.blur(weights, side) + 1e-6
     usual_red, usual_green = (cv2.blur(plane * weights, side) / share for plane in (red, green))
 

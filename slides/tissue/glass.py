@@ -15,9 +15,14 @@ _TINT = 4  # one channel absorbed more than another: mucin, oedema
 _SHADE = 10  # plain darkening; less is a smudge or vignetting
 
 # What can be glass at all. Both dyes absorb green, so a pink or violet cast may be pale tissue.
-_DIMMEST, _MOST_CAST, _MOST_PINK, _ROUGHEST = 160, 24, 4, 28
+_DIMMEST = 160
+_MOST_CAST = 24
+_MOST_PINK = 4
+_ROUGHEST = 28
 # Squares this far apart lie in different blocks of a compressed overview.
-_NOISE_LAG, _NOISE_PERCENT, _NOISE_MARGIN = 5, 80, 2.5
+_NOISE_LAG = 5
+_NOISE_PERCENT = 80
+_NOISE_MARGIN = 2.5
 # Enough squares to tell a slide's glass by.
 _MOST_SQUARES = 250_000
 # Green that is absorbed by this much is plainly dyed.

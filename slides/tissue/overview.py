@@ -46,8 +46,10 @@ class Overview:
 
 def overview_of(levels: Sequence[Raster], extent: Rect, mpp: Mpp, spread: Spread, *, detailed: bool) -> Overview:
     """For an output that covers the slide with `extent` pixels of size `mpp`."""
-    raster, grid = from_pyramid(levels, (mpp[0] * CELL / SAMPLES, mpp[1] * CELL / SAMPLES)), extent.on_grid(CELL)
-    colour, filled = np.empty((*grid.shape, 3), np.uint8), np.zeros(grid.shape, bool)
+    raster = from_pyramid(levels, (mpp[0] * CELL / SAMPLES, mpp[1] * CELL / SAMPLES))
+    grid = extent.on_grid(CELL)
+    colour = np.empty((*grid.shape, 3), np.uint8)
+    filled = np.zeros(grid.shape, bool)
     texture, blue_texture, lightest = np.empty((3, *grid.shape), np.uint8)
     samples = np.empty(grid.scaled(SAMPLES).shape if detailed else 0, np.uint8)
 

@@ -22,7 +22,8 @@ from multivstain.slides.tissue.overview import SAMPLES, is_black, overview_of
 from multivstain.workers import Spread, in_turn
 
 # A pink cast is glass all the same where it surrounds a whole section.
-_SECTION_UM, _SURROUNDED_SHARE = 3000, 0.9
+_SECTION_UM = 3000
+_SURROUNDED_SHARE = 0.9
 # A speck is not even stained if it is small, has no tint, and is fainter than a nucleus.
 _DUST_SQUARES, _DUST_TEXTURE = 12, 40
 _BRIDGED_RADIUS_UM = 100  # the inside of a fat cell, even a torn one
@@ -50,7 +51,8 @@ class Places:
     def __init__(
         self, levels: Sequence[Raster], extent: Rect, mpp: Mpp, spread: Spread = in_turn, *, detailed: bool = False
     ) -> None:
-        self._extent, self._mpp = extent, mpp
+        self._extent = extent
+        self._mpp = mpp
         self._overview = overview = overview_of(levels, extent, mpp, spread, detailed=detailed)
         self._glass, self._unscanned = find_glass(overview)
         self._ink = find_ink(overview)
@@ -59,7 +61,8 @@ class Places:
     @cached_property
     def to_stain(self) -> Mask:
         """The tissue and whatever may be, with a margin. Ink is left out, since its stain would look like cells."""
-        overview, evidence = self._overview, self._evidence
+        overview = self._overview
+        evidence = self._evidence
         if not self._is_sure_of_glass:
             return Mask(self._extent, ~(self._ink | self._unscanned))
         evidence = _without_dust(evidence, self._tinted | (overview.texture >= _DUST_TEXTURE))
@@ -88,7 +91,8 @@ class Places:
 
     def tissue_samples(self) -> Flags:
         """The tissue on a grid `SAMPLES` times as fine. At its edge, a sample counts if it is half as dark as it."""
-        tissue, samples = self.kinds == Place.TISSUE, self._overview.samples
+        tissue = self.kinds == Place.TISSUE
+        samples = self._overview.samples
         assert samples is not None
         if self._glass is None or not (edge := tissue & grown(~self._tissue, 1)).any():
             return _enlarged(tissue)
@@ -133,7 +137,8 @@ class Places:
     @cached_property
     def _tissue(self) -> Flags:
         """With its folds."""
-        glass, others = self._glass, self._ink | self._unscanned
+        glass = self._glass
+        others = self._ink | self._unscanned
         # A pink stretch beside dense tissue is glass if it has no grain at all, which mucin and oedema have.
         if glass is None or not (self._is_sure_of_glass or (glass.is_featureless and self._dense.mean() > 0.01)):
             return ~others

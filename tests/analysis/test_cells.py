@@ -55,7 +55,8 @@ def test_means_are_over_the_stained_part_of_each_disc(model, section, tmp_path, 
     roi = write_geojson(tmp_path / "r.geojson", annotation(box(0, 0, 588, 700)))
     stain = multivstain.stain(slide, model, tmp_path, dtype=dtype, roi=roi)
     multivstain.analyze(stain, slide, tmp_path)
-    planes, (rows, columns) = model.predict(section.rgb[:700, :900], 0.25), np.indices((175, 225))
+    planes = model.predict(section.rgb[:700, :900], 0.25)
+    rows, columns = np.indices((175, 225))
     cells = table_of(tmp_path, ["x_um", "y_um", *NAMES])
     assert 137 < cells[:, 0].max() < 588 * 0.24
     for x, y, *means in cells:
@@ -84,7 +85,8 @@ def test_geojson_lands_on_the_nuclei_where_the_bounds_do_not_start_at_zero(
 
 def test_anndata_has_the_tables_cells_and_counts_only_where_the_card_allows(tmp_path):
     tumour = Tumour.generate(256, 60, (500, 500, 0))
-    he, scaling = tumour.write_he(tmp_path / "he.tif"), Arcsinh(5, 99, 1, 1, 0.5, 3)
+    he = tumour.write_he(tmp_path / "he.tif")
+    scaling = Arcsinh(5, 99, 1, 1, 0.5, 3)
     for unit in ("intensity", "counts"):
         markers = (Marker("CD3", "#00FF00", 99, "counts", scaling), Marker("MelanA", "#FF0000", 20, unit))
         multivstain.analyze(tumour.write_stain(tmp_path / "s.tif", he, markers=markers), he, tmp_path, overwrite=True)
@@ -100,10 +102,12 @@ def test_anndata_has_the_tables_cells_and_counts_only_where_the_card_allows(tmp_
 
 
 def test_a_whole_slides_label_image_and_hover_nets_magnification(tmp_path):
-    labels, corners = np.zeros((600, 900), np.uint32), [(250, 250), (10, 580), (760, 505)]
+    labels = np.zeros((600, 900), np.uint32)
+    corners = [(250, 250), (10, 580), (760, 505)]
     for index, (x, y) in enumerate(corners, 1):
         labels[y : y + 12, x : x + 20] = 70_000 * index
-    expected, bounds = np.add(corners, (10, 6)) * 0.5, Rect(40, 30, 940, 630)
+    expected = np.add(corners, (10, 6)) * 0.5
+    bounds = Rect(40, 30, 940, 630)
     tifffile.imwrite(tmp_path / "tiled.tif", labels, tile=(256, 256), compression="zlib")
     tifffile.imwrite(tmp_path / "binary.tif", (labels > 0).astype(np.uint8))
     nuclei = {str(index): {"centroid": (4 * um + (80, 60)).tolist()} for index, um in enumerate(expected)}
@@ -210,7 +214,8 @@ def test_a_nucleus_is_one_cell_whatever_its_size(width_um, inside):
 
 @pytest.mark.parametrize("count", [2, 3, 4])
 def test_a_clump_of_lymphocytes_is_not_one_large_nucleus(count):
-    angles, radius = 2 * np.pi * np.arange(count) / count, 4 / np.sin(np.pi / count)
+    angles = 2 * np.pi * np.arange(count) / count
+    radius = 4 / np.sin(np.pi / count)
     centres = 50 + radius * np.column_stack([np.cos(angles), np.sin(angles)])
     found = nuclei_in_he(drawn_nuclei(centres, 7, (100, 60, 140)))
     assert len(found) == count

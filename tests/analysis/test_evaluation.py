@@ -39,7 +39,8 @@ def painted(cells):
 
 @pytest.fixture(scope="module")
 def pairs(tmp_path_factory):
-    folder, rows = tmp_path_factory.mktemp("pairs"), []
+    folder = tmp_path_factory.mktemp("pairs")
+    rows = []
     (folder / "tool").mkdir()
     tifffile.imwrite(folder / "mask.tif", LABELS)
     for index, split in enumerate(SPLITS):
@@ -61,13 +62,16 @@ def result(pairs):
 
 def test_each_markers_scores_are_those_of_scipy_and_scikit_learn(result):
     for index, name in enumerate(NAMES):
-        scores, true, predicted = result.scores["tool"][name], TRUE[4:, :, index], PREDICTED[4:, :, index]
+        scores = result.scores["tool"][name]
+        true = TRUE[4:, :, index]
+        predicted = PREDICTED[4:, :, index]
         assert scores["pearson"] == pytest.approx(stats.pearsonr(true.ravel(), predicted.ravel()).statistic)
         assert scores["psnr"] == pytest.approx(peak_signal_noise_ratio(true, predicted.astype(float), data_range=1))
         assert scores["rmse"] == pytest.approx(np.sqrt(np.mean((true - predicted) ** 2)))
         # Two validation patients are too few, so the two of training help to fit the thresholds.
         threshold = threshold_otsu(TRUE[:4, :, index])
-        positive, share = true > threshold, (TRUE[:4, :, index] > threshold).mean()
+        positive = true > threshold
+        share = (TRUE[:4, :, index] > threshold).mean()
         assert scores["cell_auc"] == pytest.approx(roc_auc_score(positive.ravel(), predicted.ravel()), abs=1e-3)
         virtual = (predicted > np.quantile(PREDICTED[:4, :, index], 1 - share)).sum(axis=1)
         assert scores["density_r"] == pytest.approx(stats.pearsonr(virtual, positive.sum(axis=1)).statistic)
@@ -93,7 +97,8 @@ def test_nmse_leaves_out_and_counts_the_pairs_that_are_undefined(result):
 
 
 def test_the_baselines_show_a_marker_that_follows_the_dye_and_give_no_meaningless_number(result):
-    colour, blank = result.scores["colour baseline"], result.scores["blank baseline"]
+    colour = result.scores["colour baseline"]
+    blank = result.scores["blank baseline"]
     assert colour["DNA"]["pearson"] > 0.999
     assert abs(colour["CD8a"]["pearson"]) < 0.15
     assert blank["DNA"]["rmse"] == pytest.approx(np.sqrt(np.mean(TRUE[4:, :, 0] ** 2)))

@@ -24,7 +24,9 @@ from multivstain.workers import in_turn
 RANDOM = np.random.default_rng(0)
 CELLS = RANDOM.choice(3, (18, 20), p=[0.3, 0.5, 0.2])
 ALTERED = np.where(RANDOM.random(CELLS.shape) < 0.25, RANDOM.integers(3, size=CELLS.shape), CELLS)
-LEFT, TOP, NOWHERE = np.indices(CELLS.shape)[1] < 10, np.indices(CELLS.shape)[0] < 9, np.zeros(CELLS.shape, bool)
+LEFT = np.indices(CELLS.shape)[1] < 10
+TOP = np.indices(CELLS.shape)[0] < 9
+NOWHERE = np.zeros(CELLS.shape, bool)
 
 
 def picture(path, cells=CELLS, amacr=LEFT, mpp=0.5, seed=0):
@@ -105,7 +107,8 @@ def test_colours_can_be_given_or_sampled(tmp_path):
     expected = compare_ihc(*paths, mpp=0.5)["counts"]["basal_objects"]
     for path in paths:
         write_png(path, read_rgb(path)[..., [1, 2, 0]])
-    rgb, (y, x) = read_rgb(paths[0]), np.argwhere(CELLS == 2)[0] * 32 + 16
+    rgb = read_rgb(paths[0])
+    y, x = np.argwhere(CELLS == 2)[0] * 32 + 16
     seen = {"nuclei": rgb[*np.argwhere(CELLS == 1)[0] * 32 + 16], "amacr": rgb[1, 1]}
     assert compare_ihc(*paths, mpp=0.5, colours=seen, samples={"basal": (x, y)})["counts"]["basal_objects"] == expected
     assert compare_ihc(*paths, mpp=0.5)["counts"]["basal_objects"] != expected
@@ -123,7 +126,8 @@ def test_real_dab_separates_as_in_scikit_image_and_shows_no_amacr(data, name, mp
 
 
 def test_bad_input_names_the_cause(tmp_path):
-    real, small = picture(tmp_path / "a/r.png"), picture(tmp_path / "b/v.png", CELLS[:9], LEFT[:9])
+    real = picture(tmp_path / "a/r.png")
+    small = picture(tmp_path / "b/v.png", CELLS[:9], LEFT[:9])
     for arguments, options, message in [
         ((real, real), {}, "--mpp"),
         ((real, small), {"mpp": 0.5}, "Give the same field"),

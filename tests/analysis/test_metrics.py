@@ -41,7 +41,8 @@ def test_ms_ssim_equals_torchmetrics(side, scales):
 
 def test_fid_and_kid_equal_their_formulas():
     x, y = RANDOM.normal(size=(60, 5)), RANDOM.normal(0.3, 1.4, (60, 5))
-    a, b = np.cov(x.T), np.cov(y.T)
+    a = np.cov(x.T)
+    b = np.cov(y.T)
     assert inception.fid(x, y) == pytest.approx(
         np.sum((x.mean(0) - y.mean(0)) ** 2) + np.trace(a + b - 2 * linalg.sqrtm(a @ b))
     )
@@ -95,8 +96,10 @@ def test_nuclei_in_real_he_lie_on_those_in_its_dapi_and_glass_has_none(data):
 
 
 def test_every_kind_of_cell_file_gives_the_same_centres(tmp_path):
-    he, labels = ArrayRaster(np.zeros((80, 120, 3), np.uint8), (0.25, 0.25)), np.zeros((40, 60), np.uint16)
-    labels[4:8, 10:20], labels[30:36, 2:6] = 3, 900
+    he = ArrayRaster(np.zeros((80, 120, 3), np.uint8), (0.25, 0.25))
+    labels = np.zeros((40, 60), np.uint16)
+    labels[4:8, 10:20] = 3
+    labels[30:36, 2:6] = 900
     rings = [[[20, 8], [30, 8], [40, 8], [40, 16], [20, 16], [20, 8]], [[4, 60], [12, 60], [12, 72], [4, 72], [4, 60]]]
     features = [
         {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": {"objectType": kind}}
@@ -116,9 +119,7 @@ def test_every_kind_of_cell_file_gives_the_same_centres(tmp_path):
 
 
 def test_values_pass_between_scales_by_way_of_counts():
-    linear, compressed = (
-        Marker("A", "#000000", 50, "counts"),
-        Marker("A", "#000000", np.sinh(4), "counts", Arcsinh(1, 0, 0, 1, 0, 4)),
-    )
+    linear = Marker("A", "#000000", 50, "counts")
+    compressed = Marker("A", "#000000", np.sinh(4), "counts", Arcsinh(1, 0, 0, 1, 0, 4))
     assert rescaled(np.array(0.2), linear, compressed) == pytest.approx(np.arcsinh(10) / 4)
     assert rescaled(np.array(0.5), compressed, linear) == pytest.approx(np.sinh(2) / 50)

@@ -13,9 +13,12 @@ from multivstain.errors import MvsError
 from multivstain.geometry import Rect
 from multivstain.slides.output.mask import Mask
 
-SIDE, RADIUS = 2048, 400
+SIDE = 2048
+RADIUS = 400
 ZONES = ("tumour", "margin", "stroma")
-HOT, EXCLUDED, COLD = (600, 500, 100), (20, 900, 100), (20, 60, 40)
+HOT = (600, 500, 100)
+EXCLUDED = (20, 900, 100)
+COLD = (20, 60, 40)
 
 
 @pytest.fixture(scope="module")

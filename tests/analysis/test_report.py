@@ -19,7 +19,8 @@ SIDE = 2560
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory, section):
-    folder, tumour = tmp_path_factory.mktemp("report"), Tumour.generate(SIDE, 500, (600, 900, 0))
+    folder = tmp_path_factory.mktemp("report")
+    tumour = Tumour.generate(SIDE, 500, (600, 900, 0))
     markers = tuple(Marker(name, "#FFFFFF", 1, "intensity") for name in (*PANEL, ODD))
     he = tumour.write_he(folder / "he.tif")
     return tumour, tumour.write_stain(folder / "stain.tif", he, markers=markers, trained=section.rgb), he
@@ -29,7 +30,8 @@ def inputs(tmp_path_factory, section):
 def page(inputs):
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on the PATH")
-    (tumour, stain, he), faults = inputs, []
+    tumour, stain, he = inputs
+    faults = []
     drawn = write_geojson(
         he.with_name("a.json"), annotation(tumour.outline_px(), kind="Tumor"), annotation(box(0, 0, 99, 99), name=ODD)
     )
@@ -103,7 +105,8 @@ def test_zooming_and_panning_the_he_moves_every_panel_and_brings_detail(page):
         page.wait_for_timeout(50)
     # Single cells, with black between them, which the overview is too coarse for.
     until_shown(page, 1, lambda picture: (picture[..., 0] > 190).mean() > 0.25 < (picture.max(axis=2) < 12).mean())
-    before, place = in_view(5), page.locator("#plot-0").bounding_box()
+    before = in_view(5)
+    place = page.locator("#plot-0").bounding_box()
     page.mouse.down()
     page.mouse.move(place["x"], place["y"] + place["height"] / 2, steps=8)
     page.mouse.up()

@@ -21,8 +21,10 @@ from multivstain.train.settings import Settings
 
 
 def test_spoiled_colon_tiles_are_flagged_and_the_map_follows_the_error(data):
-    demo, pairs = multivstain.load_model("demo"), read_pairs(data / "colon/pairs-restored.csv")["test"][::7]
-    clean, spoiled = measure(demo, pairs), {kind: measure(demo, pairs, kind, 1) for kind in SPOILERS}
+    demo = multivstain.load_model("demo")
+    pairs = read_pairs(data / "colon/pairs-restored.csv")["test"][::7]
+    clean = measure(demo, pairs)
+    spoiled = {kind: measure(demo, pairs, kind, 1) for kind in SPOILERS}
     assert clean.flagged < 0.1
     assert min(case.flagged for case in spoiled.values()) > 0.3
     assert (
@@ -33,7 +35,8 @@ def test_spoiled_colon_tiles_are_flagged_and_the_map_follows_the_error(data):
 
 def test_unlikeness_is_the_mahalanobis_distance_scaled_to_the_training_squares():
     rows = np.random.default_rng(0).normal(size=(5000, 13)) @ np.random.default_rng(1).normal(0, 50, (13, 13))
-    scores, centred = unlikeness(rows, fit_appearance([rows])), rows - rows.mean(axis=0)
+    scores = unlikeness(rows, fit_appearance([rows]))
+    centred = rows - rows.mean(axis=0)
     distances = np.sqrt((centred @ np.linalg.inv(np.cov(rows.T)) * centred).sum(axis=1))
     np.testing.assert_allclose(scores, distances / np.percentile(distances, 98), rtol=0.01)
 

@@ -44,7 +44,8 @@ def write_pairs(folder):
     for name in ("he", "imc", "data/fold-1", "data/fold-2"):
         (folder / name).mkdir(parents=True)
     for index in range(8):
-        section, counts = generate_section(512, 512, seed=index), np.random.default_rng(index).poisson
+        section = generate_section(512, 512, seed=index)
+        counts = np.random.default_rng(index).poisson
         write_png(folder / f"{index}.png", section.rgb)
         write_protein(
             folder / f"{index}.ome.tif",

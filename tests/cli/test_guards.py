@@ -50,7 +50,8 @@ def test_a_pixel_size_for_many_slides_serves_only_those_without_one(model, secti
 
 
 def test_a_slide_that_is_rewritten_during_the_run_gives_no_stain(model, section, tmp_path, monkeypatch):
-    slide, run_job = write_tiff(tmp_path / "a.tif", section.rgb[:512, :512], compression=None), staining.run_job
+    slide = write_tiff(tmp_path / "a.tif", section.rgb[:512, :512], compression=None)
+    run_job = staining.run_job
 
     def rewriting(*arguments):
         write_tiff(slide, section.rgb[512:1024, :512], compression=None)

@@ -38,7 +38,8 @@ def configure(folder, **changes):
 
 @torch.no_grad()
 def test_the_imported_network_equals_the_authors_at_all_three_scales(theirs):
-    network, expected = load_checkpoint(theirs / "checkpoint.pt").translator, np.load(theirs / "expected.npz")
+    network = load_checkpoint(theirs / "checkpoint.pt").translator
+    expected = np.load(theirs / "expected.npz")
     image = as_batch(cv2.imread(str(theirs / "input.png"), cv2.IMREAD_COLOR_RGB))
     for output in [*network.pyramid(image), network(image)]:
         assert expected[f"side_{output.shape[-1]}"].std() > 1e-3
@@ -47,10 +48,8 @@ def test_the_imported_network_equals_the_authors_at_all_three_scales(theirs):
 
 def test_the_exported_file_equals_that_network_inside_the_border(theirs, section):
     configure(theirs, markers=["MelanA", "S100", "CD3", "CD20"], channels=[2, 3, 0])
-    model, rgb = (
-        multivstain.load_model(export(theirs / "checkpoint.pt", theirs / "m.onnx").model),
-        section.rgb[:1280, :1536],
-    )
+    model = multivstain.load_model(export(theirs / "checkpoint.pt", theirs / "m.onnx").model)
+    rgb = section.rgb[:1280, :1536]
     expected = translate(load_checkpoint(theirs / "checkpoint.pt").translator, rgb).clip(0, 1)
     assert model.markers == ["CD3", "CD20", "MelanA"]
     assert np.abs(model.predict(rgb, 0.25) - expected)[:, 128:-128, 128:-128].max() < 1 / 255
@@ -58,7 +57,8 @@ def test_the_exported_file_equals_that_network_inside_the_border(theirs, section
 
 @torch.no_grad()
 def test_a_baseline_whose_deeper_blocks_lack_the_image_is_imported(theirs):
-    expected, stored = load_checkpoint(theirs / "checkpoint.pt").translator, torch.load(theirs / "checkpoint.pt")
+    expected = load_checkpoint(theirs / "checkpoint.pt").translator
+    stored = torch.load(theirs / "checkpoint.pt")
     weights = {name: each for name, each in stored["trans_ema_state_dict"].items() if "to_imc" not in name}
     for index in (2, 4, 6):
         (name,) = (name for name in weights if name.endswith(f"encoder.{index}.conv1.weight"))
@@ -122,7 +122,8 @@ def as_the_formula_says(inputs):
 
 @pytest.mark.parametrize("options", [{}, {"size": 224, "opset": 9}, {"size": 300, "last": True, "dtype": np.float16}])
 def test_a_wrapped_model_is_blended_to_its_own_formula(section, slide, tmp_path, options):
-    model, expected = foreign(tmp_path, **options), as_the_formula_says(section.rgb / 127.5 - 1)
+    model = foreign(tmp_path, **options)
+    expected = as_the_formula_says(section.rgb / 127.5 - 1)
     assert np.abs(model.predict(section.rgb, 0.25) - expected).max() < 0.5 / 255
     assert np.abs(model.predict(section.rgb[:9, :30], 0.25) - expected[:, :9, :30])[:, :-1, :-1].max() < 0.5 / 255
     with multivstain.open(multivstain.stain(slide, model, tmp_path / "out.ome.tif")) as stain:
@@ -142,7 +143,8 @@ def test_tensorrt_builds_a_wrapped_model_of_fixed_size(tensorrt, tmp_path):
 def test_the_card_sets_normalisation_colour_order_size_and_output_scale(section, tmp_path):
     card = CARD.replace("[-1, 1]", "[0, 1]") + 'mean = [0.4, 0.5, 0.6]\nstd = [0.5, 0.6, 0.7]\nchannel_order = "BGR"\n'
     halving = [("AveragePool", {"kernel_shape": [2, 2], "strides": [2, 2]})]
-    model, rgb = foreign(tmp_path, card + "output_mpp = 0.5\nsize = 256", then=halving), section.rgb[:400, :600]
+    model = foreign(tmp_path, card + "output_mpp = 0.5\nsize = 256", then=halving)
+    rgb = section.rgb[:400, :600]
     expected = as_the_formula_says((rgb[..., ::-1] / 255 - [0.4, 0.5, 0.6]) / [0.5, 0.6, 0.7])
     assert np.abs(model.predict(rgb, 0.25) - expected.reshape(2, 200, 2, 300, 2).mean((2, 4))).max() < 0.5 / 255
     with pytest.raises(MvsError, match="Leave out --tile"):

@@ -89,7 +89,8 @@ def test_without_a_gpu_nothing_heavy_is_imported(small_slide, tmp_path):
 
 def test_cpu_lanes_share_a_slide_and_give_the_same_pixels(model, slide, tmp_path, monkeypatch):
     one = multivstain.stain(slide, model, tmp_path / "one.tif", backend="cpu", tile=512)
-    run, lanes = ort._CpuLane.run, []
+    run = ort._CpuLane.run
+    lanes = []
     monkeypatch.setattr(ort._CpuLane, "run", lambda lane, *rest: (lanes.append(id(lane)), run(lane, *rest))[1])
     many = multivstain.stain(slide, model, tmp_path / "many.tif", backend="cpu", tile=512, devices="0, 1,2,3,4")
     assert len(set(lanes[5:])) == many.lanes == 5
@@ -114,7 +115,8 @@ def test_bad_devices_are_named(gpu, model, devices, message):
 
 def test_windows_shrink_to_fit_the_card(gpu, tmp_path):
     save_checkpoint(random_checkpoint(32), tmp_path / "c.pt")
-    model, sides = multivstain.load_model(export(tmp_path / "c.pt", tmp_path / "m.onnx").model), {}
+    model = multivstain.load_model(export(tmp_path / "c.pt", tmp_path / "m.onnx").model)
+    sides = {}
     for gigabytes in (80, 8, 2):
         gpu.memory_bytes = gigabytes * 2**30
         driver.find_gpus.cache_clear()
@@ -135,7 +137,8 @@ def test_small_images_get_smaller_windows_unless_the_user_chose(no_gpu, model, c
 
 
 def test_many_slides_start_one_back_end(model, small_slide, tmp_path, monkeypatch):
-    starts, start = [], choice.start
+    starts = []
+    start = choice.start
     monkeypatch.setattr(choice, "start", lambda *arguments: (starts.append(1), start(*arguments))[1])
     slides = [shutil.copy(small_slide, tmp_path / f"{index}.tif") for index in range(20)]
     results = multivstain.stain_cohort(slides, model.path, tmp_path / "out")
@@ -143,7 +146,9 @@ def test_many_slides_start_one_back_end(model, small_slide, tmp_path, monkeypatc
 
 
 def test_windows_are_decoded_while_the_back_end_starts(gpu, model, slide, tmp_path, monkeypatch):
-    ahead, read_into, start = threading.Event(), reading.read_mirrored_into, choice.start
+    ahead = threading.Event()
+    read_into = reading.read_mirrored_into
+    start = choice.start
     monkeypatch.setattr(reading, "read_mirrored_into", lambda *arguments: (read_into(*arguments), ahead.set()))
     monkeypatch.setattr(choice, "start", lambda *arguments: ahead.wait(60) and start(*arguments))
     result = multivstain.stain(slide, model.path, tmp_path, backend="cuda", decode="cpu")

@@ -117,7 +117,8 @@ def test_a_scanner_that_training_never_saw_is_flagged(make, model, tmp_path):
 
 
 def test_a_rerun_skips_only_what_is_unchanged(make, model, contextless_model, section, tmp_path):
-    slide, out = write_tiff(make("a.tif"), section.rgb, compression=None), tmp_path / "out"
+    slide = write_tiff(make("a.tif"), section.rgb, compression=None)
+    out = tmp_path / "out"
     roi = write_geojson(tmp_path / "roi.geojson", annotation(box(0, 0, 90, 90)))
     assert states(slide, model, out) == ["stained"]
     written = (out / "a.ome.tif").read_bytes()
@@ -200,7 +201,8 @@ def cluster(tmp_path):
 
 def test_a_cluster_finishes_although_a_worker_is_killed_mid_slide(cluster, model, large_slide, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (file, workers), slides = cluster, [shutil.copy(large_slide, name) for name in ("a.tif", "b.tif")]
+    file, workers = cluster
+    slides = [shutil.copy(large_slide, name) for name in ("a.tif", "b.tif")]
     options = ["--model", model.path, "-o", "out", "--tile", "512", "--scheduler", file, "--json"]
     with subprocess.Popen([command_path("mvs-run"), *slides, "absent.tif", *options], stdout=subprocess.PIPE) as run:
         partials = [Path(f"out/{name}.ome.tif.partial") for name in "ab"]
@@ -219,6 +221,7 @@ def test_a_missing_scheduler_file_is_named(model, slide, tmp_path):
 
 
 def test_a_name_that_is_not_utf_8_is_stained_and_reported(make, model, tmp_path):
-    good, bad = make(os.fsdecode(b"caf\xe9.tif")), make(os.fsdecode(b"th\xe9.tif"), mpp=None)
+    good = make(os.fsdecode(b"caf\xe9.tif"))
+    bad = make(os.fsdecode(b"th\xe9.tif"), mpp=None)
     process = run_command("mvs-run", good, bad, "--model", model.path, "-o", tmp_path / "out", "--json")
     assert [each["state"] for each in json.loads(process.stdout)["slides"]] == ["stained", "failed"], process.stderr

@@ -56,7 +56,8 @@ def test_a_full_disk_keeps_the_earlier_result(model, slide, tmp_path, monkeypatc
 
 
 def test_the_final_name_appears_only_at_the_end(model, slide, tmp_path, monkeypatch):
-    seen, finish = [], PyramidWriter.finish
+    seen = []
+    finish = PyramidWriter.finish
     monkeypatch.setattr(PyramidWriter, "finish", lambda *args: (finish(*args), seen.extend(tmp_path.iterdir())))
     multivstain.stain(slide, model, tmp_path / "a.tif")
     assert {path.suffix for path in seen} == {".partial", ".lock"}

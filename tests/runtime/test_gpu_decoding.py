@@ -139,10 +139,12 @@ def test_ndpi_reaches_the_gpu(gpu, stain, data, monkeypatch):
 @given(mpp=st.floats(0.17, 1.2), left=st.integers(-300, 300), top=st.integers(-300, 300), side=st.integers(1, 400))
 def test_sampling_in_torch_equals_the_cpus_reading(odd_slide, mpp, left, top, side):
     with Slide(odd_slide, mpp=mpp) as slide:
-        view, rect = resampled(slide.levels[0], (0.5, 0.5)), Rect.sized(side, side + 7).moved(left, top)
+        view = resampled(slide.levels[0], (0.5, 0.5))
+        rect = Rect.sized(side, side + 7).moved(left, top)
         read_mirrored_into(view, rect, expected := np.empty((*rect.shape, 3), np.uint8))
         recipe = recipe_of(view)
-        source, sampling = torch.from_numpy(read(recipe.tiles, recipe.source_of(rect))), recipe.sampling_of(rect)
+        source = torch.from_numpy(read(recipe.tiles, recipe.source_of(rect)))
+        sampling = recipe.sampling_of(rect)
     found = sampled(source, sampling) if sampling else source
     assert np.abs(found.numpy().astype(int) - expected).max() <= 3
 
@@ -163,8 +165,10 @@ def test_checking_tiles_together_is_as_strict_as_one_by_one(rgb, place, length, 
 
 
 def test_tiles_are_checked_while_the_back_end_starts(gpu, stain, large_slide, monkeypatch):
-    checked, ahead = [], threading.Event()
-    work_ahead, start = Reader.work_ahead, choice.start
+    checked = []
+    ahead = threading.Event()
+    work_ahead = Reader.work_ahead
+    start = choice.start
     monkeypatch.setattr(jpeg_tiles, "all_sound", lambda jpegs, _: not checked.extend([ahead.is_set()] * len(jpegs)))
     monkeypatch.setattr(Reader, "work_ahead", lambda *given, **named: (work_ahead(*given, **named), ahead.set()))
     monkeypatch.setattr(choice, "start", lambda *given: ahead.wait(60) and start(*given))

@@ -18,7 +18,8 @@ from multivstain.slides.output.writer import PyramidWriter
 @pytest.fixture
 def interrupted(model, slide, tmp_path, monkeypatch):
     """The unbroken stain's levels, and the file as it is just before its rename."""
-    finish, out = PyramidWriter.finish, tmp_path / "a.tif"
+    finish = PyramidWriter.finish
+    out = tmp_path / "a.tif"
 
     def finish_and_stop(*arguments):
         finish(*arguments)
@@ -35,7 +36,9 @@ def interrupted(model, slide, tmp_path, monkeypatch):
 
 
 def test_a_file_that_is_cut_or_garbled_at_any_byte_resumes_to_the_same_pixels(model, slide, tmp_path, interrupted):
-    (expected, partial), random, shares = interrupted, np.random.default_rng(0), set()
+    expected, partial = interrupted
+    random = np.random.default_rng(0)
+    shares = set()
     whole = partial.read_bytes()
     for trial, place in enumerate([0, 100, len(whole), *random.integers(len(whole), size=47)]):
         # A power cut can also leave zeros in the middle.
@@ -69,10 +72,8 @@ def test_kill_9_at_random_moments(model, large_slide, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_the_command_and_keeps_its_work(model, large_slide, tmp_path, number):
-    arguments, partial = (
-        [large_slide, "--model", model.path, "--tile", "512", "-o", tmp_path / "a.tif"],
-        tmp_path / "a.tif.partial",
-    )
+    arguments = [large_slide, "--model", model.path, "--tile", "512", "-o", tmp_path / "a.tif"]
+    partial = tmp_path / "a.tif.partial"
     with subprocess.Popen([command_path("mvs-run"), *arguments], stderr=subprocess.PIPE, text=True) as process:
         wait_until(lambda: partial.exists() and partial.stat().st_size > 800_000)
         process.send_signal(number)

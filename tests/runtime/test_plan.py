@@ -24,7 +24,8 @@ def masks(draw):
 
 @given(mask=masks(), tile=st.integers(1, 9000))
 def test_exact_windows_lie_on_the_stride_grid_and_give_each_stained_pixel_once(mask, tile):
-    layout, given_times = Layout.choose(GEOMETRY, tile=tile), np.zeros(mask.extent.shape, np.uint8)
+    layout = Layout.choose(GEOMETRY, tile=tile)
+    given_times = np.zeros(mask.extent.shape, np.uint8)
     for block in layout.blocks(mask):
         assert block.rect.left % 256 == block.rect.top % 256 == 0
         for window in block.windows:
@@ -57,7 +58,8 @@ def test_feathering_weights_sum_to_one(mask, tile, blend):
 
 @given(mask=masks(), tile=st.integers(1, 9000))
 def test_a_gpus_windows_have_three_sides_and_still_cover_the_tissue(mask, tile):
-    layout, covered = Layout(GEOMETRY, Layout.choose(GEOMETRY, tile=tile).step, 0, True), ~mask.pixels(mask.extent)
+    layout = Layout(GEOMETRY, Layout.choose(GEOMETRY, tile=tile).step, 0, True)
+    covered = ~mask.pixels(mask.extent)
     windows = [(window, block.rect) for block in layout.blocks(mask) for window in block.windows]
     for window, block in windows:
         covered[(window & block).slices] = True

@@ -21,7 +21,8 @@ from multivstain.slides.regions.outline import Outline
 
 @given(seed=st.integers(0, 10**6), side=st.sampled_from([0.7, 1, 4]))
 def test_a_square_is_flagged_where_matplotlib_finds_its_centre_inside(seed, side):
-    random, grid = np.random.default_rng(seed), Rect(-9, 3, 120, 101)
+    random = np.random.default_rng(seed)
+    grid = Rect(-9, 3, 120, 101)
     angles = np.linspace(0, 2 * np.pi, 12, endpoint=False)
     ring = side * (50 + random.uniform(10, 70, (12, 1)) * np.column_stack([np.cos(angles), np.sin(angles)]))
     centres = side * (np.array(list(grid.points())) + 0.5)

@@ -34,7 +34,8 @@ def test_consecutive_kidney_sections_are_accepted(data):
 
 
 def test_a_region_that_lies_twice_is_ambiguous_until_a_position_is_given():
-    section, other = generate_section(800, 800, seed=1), generate_section(3200, 800, seed=2)
+    section = generate_section(800, 800, seed=1)
+    other = generate_section(3200, 800, seed=2)
     nuclei = cv2.resize(section.nuclei.astype(np.float32), (200, 200), interpolation=cv2.INTER_AREA)
     registration = Registration(
         nuclei, 1.0, [ArrayRaster(np.hstack([section.rgb, other.rgb, section.rgb]), (0.25, 0.25))]

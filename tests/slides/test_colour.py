@@ -29,13 +29,17 @@ def wide_profile():
     def xyz(values):
         return b"XYZ " + struct.pack(">4x3i", *(round(65536 * value) for value in values))
 
-    white, curve = xyz([0.9642, 1, 0.8249]), b"curv" + struct.pack(">4xIH2x", 1, round(256 * GAMMA))
+    white = xyz([0.9642, 1, 0.8249])
+    curve = b"curv" + struct.pack(">4xIH2x", 1, round(256 * GAMMA))
     tags = (
         {"wtpt": white} | {f"{c}TRC": curve for c in "rgb"} | {f"{c}XYZ": xyz(WIDE[:, i]) for i, c in enumerate("rgb")}
     )
-    start, table, body = 132 + 12 * len(tags), b"", b""
+    start = 132 + 12 * len(tags)
+    table = b""
+    body = b""
     for name, data in tags.items():
-        table, body = table + name.encode() + struct.pack(">II", start + len(body), len(data)), body + data
+        table = table + name.encode() + struct.pack(">II", start + len(body), len(data))
+        body = body + data
     header = struct.pack(
         ">I4x4s12s12x4s28x12s48x", start + len(body), b"\2\x10\0\0", b"scnrRGB XYZ ", b"acsp", white[8:]
     )
@@ -49,7 +53,8 @@ def in_srgb(rgb):
 
 @pytest.mark.parametrize("kind", ["tiled", "strips", "png"])
 def test_the_profile_is_applied_only_when_asked(section, tmp_path, kind):
-    rgb, path = section.rgb[:400, :500], tmp_path / "a"
+    rgb = section.rgb[:400, :500]
+    path = tmp_path / "a"
     if kind == "png":
         Image.fromarray(rgb).save(path, "png", icc_profile=wide_profile())
     else:
@@ -59,7 +64,8 @@ def test_the_profile_is_applied_only_when_asked(section, tmp_path, kind):
 
 
 def test_the_card_decides_in_run_and_in_eval(model, section, tmp_path):
-    graph, rgb = type(model.file.graph)(), section.rgb[:400, :600]
+    graph = type(model.file.graph)()
+    rgb = section.rgb[:400, :600]
     graph.CopyFrom(model.file.graph)
     attach_card(graph, replace(model.card, colour="srgb"))
     (managed := tmp_path / "managed.onnx").write_bytes(graph.SerializeToString())
@@ -77,7 +83,8 @@ def test_the_card_decides_in_run_and_in_eval(model, section, tmp_path):
 def test_prepare_hands_colour_and_scanner_to_the_card(model, section, tmp_path):
     lines = ["he,imc,patient,split,hint"]
     for index, split in enumerate(["train", "valid", "test"]):
-        rows, maker = slice(0, 1024 if split == "train" else 256 * index), [(271, "s", 0, "Maker", True)]
+        rows = slice(0, 1024 if split == "train" else 256 * index)
+        maker = [(271, "s", 0, "Maker", True)]
         write_tiff(tmp_path / f"{index}.tif", section.rgb[rows, :2300], iccprofile=wide_profile(), extratags=maker)
         truth = truth_of(replace_rows(section, rows))
         write_protein(tmp_path / f"{index}.ome.tif", truth, ["DNA", "CK"])

@@ -42,7 +42,8 @@ def centres_of(path, slide):
     ],
 )
 def test_every_layout_gives_the_same_1025_cells(data, name):
-    path, listed = data / "faults" / name, data / "faults/cellvit-cells/cell_detection.json"
+    path = data / "faults" / name
+    listed = data / "faults/cellvit-cells/cell_detection.json"
     true = 0.499 * np.array([cell["centroid"] for cell in json.loads(listed.read_bytes())["cells"]])
     for found in (centres_of(each, each.with_name("he.ome.tif")) for each in (path, listed)):
         assert len(found) == 1025
@@ -130,7 +131,8 @@ def test_a_plain_tiff_without_its_edge_tiles_keeps_its_frame(section, tmp_path):
 
 @pytest.mark.parametrize(("version", "axes"), [(2, "tczyx"), (3, "cyx"), (3, "yxc")])
 def test_ome_zarr_gives_the_stain_of_the_same_tiff(model, section, tmp_path, version, axes):
-    rgb, group = section.rgb[:700, :900], zarr.create_group(tmp_path / "in/a.ome.zarr", zarr_format=version)
+    rgb = section.rgb[:700, :900]
+    group = zarr.create_group(tmp_path / "in/a.ome.zarr", zarr_format=version)
     planes = rgb if axes == "yxc" else rgb.transpose(2, 0, 1)
     group.create_array("0", data=planes[None, :, None] if axes == "tczyx" else planes)
     steps = [{"type": "scale", "scale": [250 if axis in "xy" else 1 for axis in axes]}]

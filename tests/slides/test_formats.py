@@ -80,7 +80,8 @@ def test_a_picture_gives_its_pixels(rgb, tmp_path, name, scale, error):
 @pytest.mark.parametrize("kind", ["png", "tiled", "strips", "16-bit"])
 def test_transparent_areas_lie_on_white(rgb, tmp_path, kind):
     rgba = np.dstack([rgb, np.full(rgb.shape[:2], 255, np.uint8)])
-    rgba[:300], rgba[300:400, :, 3] = 0, 100
+    rgba[:300] = 0
+    rgba[300:400, :, 3] = 100
     if kind == "png":
         Image.fromarray(rgba).save(tmp_path / "a", "png")
     else:
@@ -167,7 +168,8 @@ def cmu(data, folder):
 
 
 def test_dicom_gives_the_stain_of_the_svs_from_its_folder_or_any_file(data, cmu, tmp_path):
-    series, (demo, svs) = data / "slides/dicom-cmu", cmu
+    series = data / "slides/dicom-cmu"
+    demo, svs = cmu
     np.testing.assert_array_equal(tifffile.imread(multivstain.stain(series, demo, tmp_path)), tifffile.imread(svs))
     with multivstain.open(tmp_path / "dicom-cmu.ome.tif") as stain:
         for file in series.iterdir():
@@ -179,7 +181,8 @@ def test_dicom_gives_the_stain_of_the_svs_from_its_folder_or_any_file(data, cmu,
 def test_lossy_copies_of_the_svs_give_nearly_its_stain(data, cmu, tmp_path, codec):
     copy = multivstain.stain(data / f"slides/CMU-1-Small-Region.{codec}.tiff", cmu[0], tmp_path, mpp=0.499)
     with multivstain.open(cmu[1]) as stain:
-        tissue, expected = stain.mask.pixels(stain.mask.extent), np.asarray(stain.levels[0])
+        tissue = stain.mask.pixels(stain.mask.extent)
+        expected = np.asarray(stain.levels[0])
     scores = [np.corrcoef(x[tissue], y[tissue])[0, 1] for x, y in zip(tifffile.imread(copy), expected, strict=True)]
     assert min(scores) >= 0.95, scores
 
@@ -207,9 +210,11 @@ def test_a_scan_with_bounds_and_unscanned_gaps_is_stained_in_qupaths_frame(model
 
 def write_leica(path, parts):
     """`parts` are scans by their corner, in pixels of 250 nm, on glass of 8000 px square."""
-    images, macro = [], {(0, 0): np.full((64, 64, 3), 9, np.uint8)}
+    images = []
+    macro = {(0, 0): np.full((64, 64, 3), 9, np.uint8)}
     for index, ((x, y), pixels) in enumerate((macro | parts).items()):
-        (height, width), zoom = pixels.shape[:2], 250 if index else 250 * 8000 // 64
+        height, width = pixels.shape[:2]
+        zoom = 250 if index else 250 * 8000 // 64
         size = f'sizeX="{width}" sizeY="{height}"'
         images.append(
             f'<image><device model="Maker" version="1"/><pixels {size}><dimension {size} r="0" ifd="{index}"/></pixels>'

@@ -54,7 +54,8 @@ def levels_of(path):
     block_side=st.sampled_from([256, 512, 768, 1024]),
 )
 def test_each_level_is_the_mean_of_the_one_below(tmp_path_factory, width, height, dtype, block_side):
-    random, extent = np.random.default_rng(width), Rect.sized(width, height)
+    random = np.random.default_rng(width)
+    extent = Rect.sized(width, height)
     pixels = (random.random((2, height, width)) * {"uint8": 255, "uint16": 65535, "float32": 1}[dtype]).astype(dtype)
     provenance = Provenance(
         **dict.fromkeys(["model_note", "model_hash", "version", "backend", "source_fingerprint"], "\x01"),
@@ -63,7 +64,8 @@ def test_each_level_is_the_mean_of_the_one_below(tmp_path_factory, width, height
         stained_mm2=0,
         markers=MARKERS[:2],
     )
-    path, blocks = tmp_path_factory.mktemp("pyramid") / "a.ome.tif", list(extent.cells(block_side))
+    path = tmp_path_factory.mktemp("pyramid") / "a.ome.tif"
+    blocks = list(extent.cells(block_side))
     random.shuffle(blocks)
     with PyramidWriter(
         path, Metadata(provenance, np.dtype(dtype), (1.0, 1.0), Mask.full(extent)), block_side=block_side
@@ -184,7 +186,8 @@ def test_other_programs_read_40_markers_from_beyond_4_gb(result_with_a_gap, biof
 @pytest.fixture(scope="module")
 def result_with_a_gap(model, slide, tmp_path_factory):
     """The gap takes no disk, and puts every tile where 32 bits cannot point."""
-    path, extent = tmp_path_factory.mktemp("gap") / "a.ome.tif", Rect.sized(512, 512)
+    path = tmp_path_factory.mktemp("gap") / "a.ome.tif"
+    extent = Rect.sized(512, 512)
     pixels = np.random.default_rng(0).integers(65536, size=(40, *extent.shape), dtype=np.uint16)
     markers = tuple(replace(MARKERS[2], name=f"{MARKERS[2].name} {index}") for index in range(40))
     with multivstain.open(multivstain.stain(slide, model, path.parent)) as stain:

@@ -37,7 +37,8 @@ def tissue_mm2(places):
 
 
 def with_discs(tissue, side, discs):
-    light, inside = np.ones((side, side, 3), np.float32), np.zeros((side, side), np.uint8)
+    light = np.ones((side, side, 3), np.float32)
+    inside = np.zeros((side, side), np.uint8)
     for x, y, radius in discs:
         cv2.circle(inside, (x, y), radius, 1, -1)
     light[inside > 0] = np.tile(tissue, (3, 3, 1))[:side, :side][inside > 0]

@@ -23,7 +23,8 @@ def noise(height, width):
     shape=st.tuples(*[st.integers(1, 60)] * 2),
 )
 def test_mirroring_equals_numpy_reflect(size, at, shape):
-    image, rect = noise(*size), Rect.sized(*shape).moved(*at)
+    image = noise(*size)
+    rect = Rect.sized(*shape).moved(*at)
     out = np.zeros((*rect.shape, 3), np.uint8)
     read_mirrored_into(ArrayRaster(image, (1, 1)), rect, out)
     padded = np.pad(image, [(100, 100), (100, 100), (0, 0)], mode="reflect")

@@ -124,10 +124,8 @@ def test_a_missing_tile_is_white(slide, tmp_path):
 def test_partly_transparent_pixels_are_laid_on_white():
     rgba = np.random.default_rng(0).integers(0, 256, (30, 40, 4), np.uint8)
     alpha = rgba[..., 3:] / 255
-    bgra, out = (
-        np.dstack([(rgba[..., 2::-1] * alpha).round().astype(np.uint8), rgba[..., 3]]),
-        np.zeros((30, 40, 3), np.uint8),
-    )
+    bgra = np.dstack([(rgba[..., 2::-1] * alpha).round().astype(np.uint8), rgba[..., 3]])
+    out = np.zeros((30, 40, 3), np.uint8)
     lay_on_white(bgra, out)
     assert np.abs(out - (rgba[..., :3] * alpha + 255 * (1 - alpha))).max() <= 0.51
 

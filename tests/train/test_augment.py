@@ -66,7 +66,8 @@ def test_all_eight_flips_and_turns_occur(tmp_path, without_glass, monkeypatch):
 
 
 def test_restaining_is_linear_in_absorbance_and_differs_between_images():
-    greys, random = torch.tensor([0.4, 0.2, 0.1]).view(1, 3, 1).expand(1, 3, 3), np.random.default_rng(0)
+    greys = torch.tensor([0.4, 0.2, 0.1]).view(1, 3, 1).expand(1, 3, 3)
+    random = np.random.default_rng(0)
     absorbance = torch.cat([-restained(greys, 1, random).log() for _ in range(4)])
     torch.testing.assert_close(absorbance[:, 1] - absorbance[:, 0], absorbance[:, 2] - absorbance[:, 1])
     assert absorbance[:, 0].std(dim=0).min() > 0.03

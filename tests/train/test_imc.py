@@ -41,13 +41,15 @@ def end_data_at(mcd, index, length):
 
 
 def test_mcd_txt_and_tiff_all_give_steinbocks_own_images(data):
-    panel, count = read_panel(data / "imc/steinbock/panel.csv"), 0
+    panel = read_panel(data / "imc/steinbock/panel.csv")
+    count = 0
     for mcd in sorted(data.glob("imc/raw/*/*.mcd")):
         for acquisition in acquisitions_in(mcd):
             tiff = data / f"imc/steinbock/img/{mcd.stem}_00{acquisition.number}.tiff"
             (txt,) = mcd.parent.glob(f"*_{acquisition.number}.txt")
             for each in (acquisition, *acquisitions_in(txt), *acquisitions_in(tiff)):
-                pixels, count = each.read(), count + 1
+                pixels = each.read()
+                count = count + 1
                 planes = pixels.values[positions(panel.choose(None)[::-1], pixels.channels, "it")]
                 filtered = [without_hot_pixels(plane) for plane in planes] if pixels.raw else planes
                 np.testing.assert_allclose(filtered, tifffile.imread(tiff)[::-1], atol=1e-3)
@@ -63,7 +65,9 @@ def test_a_hot_pixel_takes_its_highest_neighbour():
 
 @pytest.mark.parametrize("damage", ["cut file", "zeroed", "odd length", "no data"])
 def test_a_damaged_acquisition_is_recovered_from_its_txt_or_else_named(mcd, damage):
-    expected, contents, (start, _) = acquisitions_in(mcd)[1].read().values, mcd.read_bytes(), offsets(mcd, 1)
+    expected = acquisitions_in(mcd)[1].read().values
+    contents = mcd.read_bytes()
+    start, _ = offsets(mcd, 1)
     if damage == "cut file":
         mcd.write_bytes(contents[: start + 5000])
     elif damage == "zeroed":

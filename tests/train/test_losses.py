@@ -37,7 +37,8 @@ def test_r1_of_a_linear_discriminator_is_the_square_of_its_slopes():
 @given(seed=st.integers(0, 1000), height=st.sampled_from([16, 40]), width=st.sampled_from([24, 64]))
 def test_pyramid_l1_equals_two_pyramids_built_with_opencv(seed, height, width):
     images = np.random.default_rng(seed).random((2, height, width, 3), np.float32)
-    pair, expected = list(images), []
+    pair = list(images)
+    expected = []
     for weight in (1 / 16, 1 / 8, 1 / 4, 1):
         expected.append(weight * np.abs(pair[0] - pair[1]).mean())
         for _ in range(5):
@@ -50,8 +51,10 @@ def test_pyramid_l1_equals_two_pyramids_built_with_opencv(seed, height, width):
 @pytest.mark.parametrize("ramp", [0, 0.4, 1])
 @pytest.mark.parametrize("count", [3, 4])
 def test_adaptive_nce_equals_equations_7_to_9(ramp, count):
-    anchor_angles, positive_angles = [0.1, 1.0, 4.5, 2.0], [0.0, 1.3, 2.0, 0.2]
-    losses, weights = [], []
+    anchor_angles = [0.1, 1.0, 4.5, 2.0]
+    positive_angles = [0.0, 1.3, 2.0, 0.2]
+    losses = []
+    weights = []
     for p in range(count):
         cosines = [math.cos(anchor_angles[p] - angle) for angle in positive_angles[:count]]
         losses.append(-math.log(math.exp(cosines[p] / 0.07) / sum(math.exp(c / 0.07) for c in cosines)))
@@ -71,7 +74,9 @@ def test_the_adaptive_weights_come_in_over_the_last_share_of_the_run():
 def test_acp_in_parts_gives_the_gradient_of_the_whole(monkeypatch):
     torch.manual_seed(0)
     # At 8 px every position is used, so the draw does not matter.
-    loss, (fake, true), mask = acp.Acp(tiny_encoder(), FLOAT32), torch.rand(2, 2, 3, 8, 8), torch.ones(2, 1, 8, 8)
+    loss = acp.Acp(tiny_encoder(), FLOAT32)
+    fake, true = torch.rand(2, 2, 3, 8, 8)
+    mask = torch.ones(2, 1, 8, 8)
     monkeypatch.setattr(acp, "_PIXELS_AT_ONCE", 4 * 64)
     value, gradient = loss.gradient(fake, true, mask, ramp=0.5, images=0, random=torch.Generator())
 

@@ -21,7 +21,8 @@ def test_only_the_linear_head_goes_below_zero():
 @pytest.mark.parametrize("mpp", [0.25, 0.5])
 def test_the_residual_network_sees_nearly_all_of_its_context_and_no_further(mpp):
     network = random_checkpoint(4, network="residual", input_mpp=mpp).translator
-    geometry, image = network.geometry, torch.rand(1, 3, 1024, 1024).requires_grad_()
+    geometry = network.geometry
+    image = torch.rand(1, 3, 1024, 1024).requires_grad_()
     kept = slice(448 // geometry.downscale, 512 // geometry.downscale)
     network(image)[..., kept, kept].sum().backward()
     seen = image.grad.abs().sum((0, 1, 2)).nonzero()

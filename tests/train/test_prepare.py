@@ -44,7 +44,8 @@ def tissue():
 
 @pytest.fixture(scope="module")
 def raw(tissue, tmp_path_factory):
-    folder, random = tmp_path_factory.mktemp("raw"), np.random.default_rng(0)
+    folder = tmp_path_factory.mktemp("raw")
+    random = np.random.default_rng(0)
     write_slide(folder / "slide.tiff", tissue.rgb)
     lines = ["he,imc,patient,stratum,Scanner,hint"]
     for index, (x, y, turn) in enumerate(PLACES):

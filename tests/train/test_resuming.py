@@ -39,7 +39,8 @@ def assert_same_run(first, second):
 
 def interrupted(patch, owner, name, call, action):
     """Have `action` happen before that call of the function."""
-    original, calls = getattr(owner, name), iter(range(1, 1000))
+    original = getattr(owner, name)
+    calls = iter(range(1, 1000))
 
     def replacement(*arguments):
         if next(calls) == call:
@@ -77,7 +78,8 @@ def test_a_killed_run_goes_on_to_exactly_the_same_weights(table, tmp_path, setti
 
 
 def test_sigterm_writes_last_and_only_the_same_run_goes_on_from_it(table, tmp_path, monkeypatch):
-    run, settings = tmp_path / "run", Settings(**QUICK)
+    run = tmp_path / "run"
+    settings = Settings(**QUICK)
     interrupted(monkeypatch, Learner, "step", 3, lambda: os.kill(os.getpid(), signal.SIGTERM))
     with pytest.raises(MvsError, match="Stopped at step 3"):
         loop.train(table, run, settings, note="Kept.")

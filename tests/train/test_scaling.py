@@ -45,7 +45,8 @@ def test_it_equals_appendix_c_step_by_step_with_statistics_from_training_alone(t
 
 def test_empty_regions_and_dead_channels_give_zeros_and_an_erased_marker_is_named(tmp_path, caplog):
     counts = np.zeros((2, 3, 100, 100))
-    counts[0, 0, :50], counts[0, 2, 10:13, 10:13] = 5, 80
+    counts[0, 0, :50] = 5
+    counts[0, 2, 10:13, 10:13] = 80
     regions = stored(tmp_path, counts, "ab")
     scaling = Scaling(["Common", "Dead", "Rare"], regions, regions)
     assert [scaling.applied_to(region).max(axis=(1, 2)).tolist() for region in regions] == [[1, 0, 1], [0, 0, 0]]
@@ -62,7 +63,8 @@ STRATA = st.lists(st.sampled_from(["hot", "cold", "excluded"]), min_size=5, max_
 def test_each_split_gets_its_share_of_each_stratum(strata, seed):
     split = split_patients(strata, seed)
     assert (split.keys(), set(split.values())) == (strata.keys(), {"train", "valid", "test"})
-    counts, sizes = Counter((strata[p], split[p]) for p in strata), Counter(strata.values())
+    counts = Counter((strata[p], split[p]) for p in strata)
+    sizes = Counter(strata.values())
     for part, share in {"train": 0.7, "valid": 0.1, "test": 0.2}.items():
         assert all(abs(counts[name, part] - share * size) < 1.6 for name, size in sizes.items())
 

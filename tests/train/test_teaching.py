@@ -45,7 +45,8 @@ def test_a_convolutional_backbone_has_exact_context_also_with_its_weights_apart(
     trained = train(table, tmp_path / "run", Settings(backbone=path, width=4, **QUICK))
     monkeypatch.setattr(large, "MOST_INSIDE", 10_000)
     model = multivstain.load_model(export(trained.last, tmp_path / "m.onnx").model)
-    rgb, margin = generate_section(1280, 1024).rgb[::2, ::2], model.card.geometry.context_before
+    rgb = generate_section(1280, 1024).rgb[::2, ::2]
+    margin = model.card.geometry.context_before
     with torch.no_grad():
         whole = load_checkpoint(trained.last).translator.eval()(
             as_batch(np.pad(rgb, [(margin,) * 2] * 2 + [(0, 0)], "reflect"))
@@ -71,10 +72,8 @@ def test_a_pupil_follows_its_teacher_and_says_so(tmp_path):
     write_slide(tmp_path / "a.tiff", generate_section(2560, 2560, seed=1).rgb)
     settings = Settings(teacher="demo", **QUICK | {"steps": 120, "batch": 4, "width": 4, "learning_rate": 0.01})
     trained = train(None, tmp_path / "run", settings, slides=[tmp_path / "a.tiff"])
-    pupil, teacher = (
-        multivstain.load_model(export(trained.best, tmp_path / "m.onnx").model),
-        multivstain.load_model("demo"),
-    )
+    pupil = multivstain.load_model(export(trained.best, tmp_path / "m.onnx").model)
+    teacher = multivstain.load_model("demo")
     unseen = generate_section(1024, 1024, seed=2).rgb
     r = np.corrcoef(*(model.predict(unseen, 0.25)[0].ravel() for model in (pupil, teacher)))[0, 1]
     assert r > 0.75

@@ -51,7 +51,8 @@ def test_best_is_the_best_on_validation_and_last_is_the_last(table, tmp_path, mo
     scores = iter([[0.1, 0.1], [0.2, 0.9], [0.5, 0.5]])
     monkeypatch.setattr(fitting, "validate", lambda *_: Validation(next(scores), [False] * 2, 1, []))
     result = loop.train(table, tmp_path, Settings(steps=5, validate_every=2, **QUICK))
-    best, last = load_checkpoint(result.best), load_checkpoint(result.last)
+    best = load_checkpoint(result.best)
+    last = load_checkpoint(result.last)
     assert (best.card.training.step, last.card.training.step) == (4, 5)
     assert best.card.validation == {"pearson": {"DNA": 0.2, "CK": 0.9}}
     assert not torch.equal(best.translator.output.conv.weight, last.translator.output.conv.weight)
@@ -93,7 +94,8 @@ def test_a_blank_or_constant_marker_is_dead(table, tmp_path, bias):
 
 
 def test_a_dead_marker_is_never_saved_as_best(table, tmp_path, monkeypatch):
-    alive, dead = Validation([0.1, 0.1], [False, False], 1, []), Validation([0.9, 0.0], [False, True], 1, [])
+    alive = Validation([0.1, 0.1], [False, False], 1, [])
+    dead = Validation([0.9, 0.0], [False, True], 1, [])
     results = iter([alive, dead, dead])
     monkeypatch.setattr(fitting, "validate", lambda *_: next(results))
     assert loop.train(table, tmp_path / "run", Settings(steps=2, validate_every=1, **QUICK)).best_step == 1
@@ -104,7 +106,8 @@ def test_a_dead_marker_is_never_saved_as_best(table, tmp_path, monkeypatch):
 
 def test_singleplex_stacks_one_network_for_each_marker_into_an_ordinary_model(table, tmp_path):
     result = loop.train(table, tmp_path, Settings(steps=3, singleplex=True, **QUICK))
-    model, rgb = multivstain.load_model(export(result.best, tmp_path / "m.onnx").model), generate_section(300, 300).rgb
+    model = multivstain.load_model(export(result.best, tmp_path / "m.onnx").model)
+    rgb = generate_section(300, 300).rgb
     members = [load_checkpoint(tmp_path / f"marker-{index}" / "best.pt") for index in (1, 2)]
     assert [member.card.marker_names for member in members] == [["DNA"], ["CK"]] == [[m] for m in model.markers]
     expected = np.concatenate([one_pass(member.translator, rgb) for member in members])
@@ -244,6 +247,7 @@ def test_muon_takes_the_same_step_without_bfloat16_hardware_and_emulates_none(mo
         products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
         return layer.weight.detach() - before, {event.input_dtypes[0] for event in products}
 
-    (expected, types), (change, own_types) = step(True), step(False)
+    expected, types = step(True)
+    change, own_types = step(False)
     assert (types, own_types) == ({"c10::BFloat16"}, {"float"})
     assert (change - expected).norm() < 0.03 * expected.norm()

@@ -27,18 +27,25 @@ _DOWNSCALE_AT_20X = 2
 _WARPED_SHARE = 0.6
 # Many slides are scanned at 20x and enlarged, so a share of the crops loses detail in the same way.
 _BLURRED_SHARE = {"one-lab": 0.3, "other-labs": 0.2}
-_BLUR_FACTORS, _BLUR_FACTORS_AT_20X = (1.3, 3.0), (1.1, 2.2)
+_BLUR_FACTORS = (1.3, 3.0)
+_BLUR_FACTORS_AT_20X = (1.1, 2.2)
 # Many scanners sharpen, by an unsharp mask of about this width.
-_SHARPENED_SHARE, _SHARPENED_UM, _MOST_SHARPENING = 0.7, (0.6, 1.5), 2.5
-_NOISY_SHARE, _MOST_NOISE = 0.3, 0.03
+_SHARPENED_SHARE = 0.7
+_SHARPENED_UM = (0.6, 1.5)
+_MOST_SHARPENING = 2.5
+_NOISY_SHARE = 0.3
+_MOST_NOISE = 0.03
 # Colour does tell something, so some crops stay near their own.
 _GENTLE_SHARE = 0.2
 # A small nest of one tissue inside another must be told by its own cells, and not by what surrounds it.
-_PATCHED_SHARE, _PATCH_RADII = 0.35, (0.2, 1.0)
-_CODECS, _QUALITIES = ((".jpg", cv2.IMWRITE_JPEG_QUALITY), (".webp", cv2.IMWRITE_WEBP_QUALITY)), (10, 90)
+_PATCHED_SHARE = 0.35
+_PATCH_RADII = (0.2, 1.0)
+_CODECS = ((".jpg", cv2.IMWRITE_JPEG_QUALITY), (".webp", cv2.IMWRITE_WEBP_QUALITY))
+_QUALITIES = (10, 90)
 # Regions are chosen for their tissue, so bare glass, which holds no protein, has to be added.
 _GLASS_SHARE = 0.08
-_GLASS_LIGHT, _GLASS_GRAIN = (0.91, 0.98), 0.006
+_GLASS_LIGHT = (0.91, 0.98)
+_GLASS_GRAIN = 0.006
 # Even one lab's slides differ in the strength of the dyes, their hues, and the colour of bare glass.
 _DYE_STRENGTH = (0.5, 1.3)
 _HUE_MIXING = 0.1
@@ -76,7 +83,10 @@ class Batches:
     """
 
     def __init__(self, examples: Sequence[Example], settings: Settings, *, side: int, device: torch.device) -> None:
-        self._examples, self._settings, self._side, self._device = examples, settings, side, device
+        self._examples = examples
+        self._settings = settings
+        self._side = side
+        self._device = device
         self._for_other_labs = settings.augmentation == "other-labs"
         self._downscale = examples[0].downscale
         chances = np.array([example.area * example.weight for example in examples], np.float64)
@@ -84,10 +94,12 @@ class Batches:
 
     def cut(self, step: int, place: int) -> Cut:
         """The host's part, which may run ahead on any thread."""
-        settings, downscale = self._settings, self._downscale
+        settings = self._settings
+        downscale = self._downscale
         random = np.random.default_rng([settings.seed, step, place])
         example = self._examples[random.choice(len(self._examples), p=self._chances)]
-        he, protein = example.he, example.protein
+        he = example.he
+        protein = example.protein
         warped = random.random() < _WARPED_SHARE
         wanted = round(self._side * math.exp(warped * random.uniform(*np.log(_SCALES[settings.augmentation]))))
         angle = warped * random.uniform(0, math.pi / 2)
@@ -123,17 +135,21 @@ class Batches:
             ]
         # Channels-last memory is twice as fast to train on.
         he, protein = (torch.stack(images).permute(0, 3, 1, 2) for images in zip(*crops, strict=True))
-        mask, background = (protein[:, -1:] > 0.5).float(), self._settings.background
+        mask = (protein[:, -1:] > 0.5).float()
+        background = self._settings.background
         signal = (protein[:, :-1] - background) / (1 - background)
         return Batch(he, signal.clamp(0, 1) * mask, mask)
 
     def _augmented(self, cut: Cut) -> Crop:
-        random, side = cut.random, self._side * self._downscale
+        random = cut.random
+        side = self._side * self._downscale
         he, protein = (image.to(self._device, non_blocking=True) for image in (cut.he, cut.protein))
-        flips, transposed = [axis for axis in (0, 1) if random.random() < 0.5], random.random() < 0.5
+        flips = [axis for axis in (0, 1) if random.random() < 0.5]
+        transposed = random.random() < 0.5
         he, protein = ((x.transpose(0, 1) if transposed else x).flip(flips).contiguous().float() for x in (he, protein))
         if cut.angle:
-            he, protein = _warped(he, cut, side, "bilinear"), _warped(protein, cut, self._side, "bicubic")
+            he = _warped(he, cut, side, "bilinear")
+            protein = _warped(protein, cut, self._side, "bicubic")
         if random.random() < _BLURRED_SHARE[self._settings.augmentation]:
             factors = _BLUR_FACTORS if self._downscale > _DOWNSCALE_AT_20X else _BLUR_FACTORS_AT_20X
             he = _blurred(he, random.uniform(*factors))
@@ -158,7 +174,10 @@ def _beside(image: Tensor, values: NDArray[Any]) -> Tensor:
 
 def _warped(image: Tensor, cut: Cut, side: int, mode: str) -> Tensor:
     across = (torch.arange(side, device=image.device) * 2 + 1 - side) * (cut.share / side)
-    x, y, cos, sin = across[None], across[:, None], math.cos(cut.angle), math.sin(cut.angle)
+    x = across[None]
+    y = across[:, None]
+    cos = math.cos(cut.angle)
+    sin = math.sin(cut.angle)
     grid = torch.stack([cos * x - sin * y, sin * x + cos * y], 2)
     planes = functional.grid_sample(image[None].permute(0, 3, 1, 2), grid[None], mode, "border", align_corners=False)
     return planes[0].permute(1, 2, 0).contiguous()
@@ -194,7 +213,8 @@ def compressed(he: Rgb, random: np.random.Generator, *, zoom: float) -> Rgb:
 
 def with_glass(he: Tensor, protein: Tensor, random: np.random.Generator) -> Crop:
     """Beyond a random line, which may lie before the whole crop, the H&E is glass and the markers are zero."""
-    angle, across = random.uniform(0, 2 * math.pi), np.linspace(-1, 1, len(protein))
+    angle = random.uniform(0, 2 * math.pi)
+    across = np.linspace(-1, 1, len(protein))
     tissue = np.add.outer(across * math.sin(angle), across * math.cos(angle))[..., None] < random.uniform(-2, 0.6)
     light = random.uniform(*_GLASS_LIGHT, 3) + random.normal(0, random.uniform(0, _GLASS_GRAIN), tissue.shape)
     kept, glass = (_beside(he, array) for array in (tissue, light))
@@ -203,8 +223,10 @@ def with_glass(he: Tensor, protein: Tensor, random: np.random.Generator) -> Crop
 
 def patched(crop: Crop, other: Crop, random: np.random.Generator) -> Crop:
     """Inside a random disc, both images are those of `other`."""
-    (he, protein), (other_he, other_protein) = crop, other
-    across, (x, y) = np.linspace(-1, 1, len(protein)), random.uniform(-1, 1, 2)
+    he, protein = crop
+    other_he, other_protein = other
+    across = np.linspace(-1, 1, len(protein))
+    x, y = random.uniform(-1, 1, 2)
     disc = np.hypot(across - x, across[:, None] - y)[..., None] < random.uniform(*_PATCH_RADII)
     inside = _beside(he, disc)
     return torch.lerp(he, other_he, _resized(inside, len(he))), torch.lerp(protein, other_protein, inside)

@@ -50,7 +50,9 @@ class Data:
 
 
 def read_real(training: Sequence[Pair], validation: Sequence[Pair], settings: Settings, folder: Path) -> Data:
-    markers, colour, mpp = fit_markers(training), training[0].colour, settings.input_mpp
+    markers = fit_markers(training)
+    colour = training[0].colour
+    mpp = settings.input_mpp
     log.info("Reading %d pairs to train on, and %d to validate on.", len(training), len(validation))
     known = [[(p.hash, file_digest(p.protein), p.he_mpp) for p in pairs] for pairs in (training, validation)]
     examples = store_examples(training, markers, folder / "train", mpp)

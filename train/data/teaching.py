@@ -27,7 +27,9 @@ from multivstain.slides.tissue.places import Places
 from multivstain.train.data.cache import Example
 
 # In pixels of the protein image. The teacher stains a field at a time, and each piece of it is one example.
-_FIELD, _PIECE, _LEAST_SIDE = 1024, 512, 32
+_FIELD = 1024
+_PIECE = 512
+_LEAST_SIDE = 32
 _LEAST_TISSUE = 0.15
 _HELD_EVERY, _MOST_HELD = 10, 24
 
@@ -109,7 +111,8 @@ class Teaching:
         """The teacher and the pupil each read the slide at their own pixel size."""
         own_mpp = self.teacher.card.geometry.input_mpp
         protein = self._stain(_read(slide, field, own_mpp), own_mpp, field.shape)
-        he, downscale = _read(slide, field, self.he_mpp), round(PROTEIN_MPP / self.he_mpp)
+        he = _read(slide, field, self.he_mpp)
+        downscale = round(PROTEIN_MPP / self.he_mpp)
         # A small image still gives a piece to hold back.
         side = _PIECE if max(mask.extent.shape) > _PIECE + _LEAST_SIDE else math.ceil(max(mask.extent.shape) / 2)
         for piece in _with_tissue(field, side, mask):
@@ -123,7 +126,8 @@ class Teaching:
 
 
 def _read(slide: Slide, field: Rect, mpp: float) -> Rgb:
-    raster, zoom = from_pyramid(slide.levels, (mpp, mpp)), PROTEIN_MPP / mpp
+    raster = from_pyramid(slide.levels, (mpp, mpp))
+    zoom = PROTEIN_MPP / mpp
     rect = Rect(*(round(side * zoom) for side in (field.left, field.top, field.right, field.bottom)))
     return read(raster, rect & raster.extent)
 

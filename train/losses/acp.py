@@ -35,7 +35,8 @@ class Acp:
     """(10), as a mean over markers, so that its weight suits a panel of any size."""
 
     def __init__(self, encoder: Encoder, precision: torch.autocast) -> None:
-        self.encoder, self._precision = encoder, precision
+        self.encoder = encoder
+        self._precision = precision
         self.heads = nn.ModuleList(
             nn.Sequential(nn.Linear(channels, _EMBEDDING), nn.ReLU(), nn.Linear(_EMBEDDING, _EMBEDDING))
             for channels in encoder.channels
@@ -49,10 +50,12 @@ class Acp:
         Each marker of each crop is one image. `images` of them, drawn at random, stand for all; 0 takes all. They are
         differentiated a few at a time, so memory does not grow with the panel.
         """
-        markers, pixels = predicted.shape[1], predicted.shape[2] * predicted.shape[3]
+        markers = predicted.shape[1]
+        pixels = predicted.shape[2] * predicted.shape[3]
         fake, real = (x.detach().flatten(0, 1)[:, None] for x in (predicted, true))
         chosen = torch.randperm(len(fake), generator=random, device=fake.device)[: images or None]
-        loss, gradient = fake.new_zeros(()), torch.zeros_like(fake)
+        loss = fake.new_zeros(())
+        gradient = torch.zeros_like(fake)
         for part in chosen.split(max(1, _pixels_at_once(fake.device) // pixels)):
             anchor = fake[part].requires_grad_()
             share = self._of_each(anchor, real[part], mask[part // markers], ramp, random).sum() / len(chosen)

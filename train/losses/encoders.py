@@ -12,7 +12,8 @@ from multivstain.pretrained import import_timm, weights_file
 from multivstain.train.networks.weights import fill, read_weights
 from multivstain.train.settings import is_weights_file
 
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
 # Convolutions between the poolings.
 _VGG_STAGES = {"vgg11": (1, 1, 2, 2, 2), "vgg13": (2,) * 5, "vgg16": (2, 2, 3, 3, 3), "vgg19": (2, 2, 4, 4, 4)}
 _VGG_WIDTHS = (64, 128, 256, 512, 512)
@@ -32,7 +33,8 @@ class Encoder(nn.Module):
         std: tuple[float, ...] = _IMAGENET_STD,
     ) -> None:
         super().__init__()
-        self.body, self.channels = body, channels
+        self.body = body
+        self.channels = channels
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1))
         self.eval().requires_grad_(False)
@@ -47,7 +49,8 @@ class Vgg(nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
         layers: list[nn.Module] = []
-        self._taps, inputs = [], 3
+        self._taps = []
+        inputs = 3
         for count, width in zip(_VGG_STAGES[name], _VGG_WIDTHS, strict=True):
             self._taps.append(len(layers) + 1)
             for _ in range(count):

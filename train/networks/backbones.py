@@ -80,11 +80,14 @@ def load_backbone(name: str, weights: str, side: int) -> Pretrained:
     An encoder that is not local is built for squares of `side`.
     """
     if is_weights_file(name):
-        backbone, path = _from_config(Path(name).with_name("config.json")), Path(name)
+        backbone = _from_config(Path(name).with_name("config.json"))
+        path = Path(name)
     elif name.startswith(HUB_PREFIX):
-        backbone, path = _from_config(hub_file(name, "config.json")), None
+        backbone = _from_config(hub_file(name, "config.json"))
+        path = None
     else:
-        backbone, path = _from_name(name), None
+        backbone = _from_name(name)
+        path = None
     path = Path(weights) if weights else path or weights_file(name)
     stored = read_weights(path, name)
     try:
@@ -158,7 +161,8 @@ def _measured(backbone: Backbone, side: int) -> Backbone:
     """NaN in some columns of a wide image spreads exactly as far as the encoder sees, whatever its weights."""
     if backbone.side:
         return backbone
-    maps, middle = FeatureMaps(backbone).eval(), _PROBE_WIDTH // 2
+    maps = FeatureMaps(backbone).eval()
+    middle = _PROBE_WIDTH // 2
     image = torch.zeros(1, 3, _PROBE_HEIGHT, _PROBE_WIDTH)
     image[..., middle : middle + COARSEST] = math.nan
     reach = 0

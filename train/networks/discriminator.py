@@ -29,7 +29,8 @@ class Discriminator(nn.Module):
 
     def forward(self, stem: Tensor, proteins: Sequence[Tensor]) -> list[Tensor]:
         """One realness map for each of `proteins`, which run from 1/64 to 1/4 scale. The maps run the other way."""
-        x, maps = stem, []
+        x = stem
+        maps = []
         for stage, head, protein in zip(self.stages, self.heads, reversed(proteins), strict=True):
             x = stage(torch.cat([x, protein.to(x.dtype)], 1))
             maps.append(head(x))

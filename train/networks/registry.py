@@ -64,7 +64,8 @@ def inherit(network: Trainable, names: Sequence[str], parent: Network, its_names
     rows = {row: known.index(name.casefold()) for row, name in enumerate(names) if name.casefold() in known}
     if isinstance(parent, Stack):
         row, index = next(iter(rows.items()), (None, 0))
-        parent, rows = members_of(parent)[index], {} if row is None else {row: 0}
+        parent = members_of(parent)[index]
+        rows = {} if row is None else {row: 0}
     outputs = tuple(f"{name}." for name, module in network.named_modules() if isinstance(module, Output))
     theirs = parent.state_dict()
     for name, tensor in network.state_dict().items():

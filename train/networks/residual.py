@@ -60,7 +60,8 @@ class Ascent(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.narrowing, self.mixing = Normed(inputs, outputs, 1), Normed(outputs, outputs, 3)
+        self.narrowing = Normed(inputs, outputs, 1)
+        self.mixing = Normed(outputs, outputs, 3)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         y: Tensor = self.mixing(doubled(self.narrowing(x)).add_(skip))
@@ -93,7 +94,8 @@ class Residual(nn.Module):
         if self.geometry.input_mpp < MPP:
             image = functional.interpolate(image, scale_factor=0.5, mode="bilinear")
         maps = self.backbone(image) if self.backbone else []
-        x, skips = image - GREY, []
+        x = image - GREY
+        skips = []
         for level, block in enumerate([self.stem, *self.encoder]):
             x = block(x) if level else block(x).relu_()
             for fed_level, feed, features in zip(self._fed_levels, self.feeds, maps, strict=True):

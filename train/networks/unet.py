@@ -116,7 +116,8 @@ class Translator(nn.Module):
         return [head(doubled(x)) for head, x in zip(heads, self._decoder_inputs(image)[::2], strict=True)]
 
     def _decoder_inputs(self, image: Tensor) -> list[Tensor]:
-        x, skips = image, []
+        x = image
+        skips = []
         for index, block in enumerate(self.encoder):
             if index in IMAGE_FED:
                 x = torch.cat([x, functional.interpolate(image, x.shape[2:], mode="bilinear").to(x.dtype)], 1)

@@ -30,7 +30,8 @@ def read_hint(row: Row) -> Hint:
     if text.casefold().endswith(TABLE_SUFFIXES):
         return Hint(imc_to_he=_from_landmarks(row))
     tokens = [token.strip(",") for token in re.findall(r"[^\s;()\[\]]+", text.casefold()) if token.strip(",")]
-    words, rest = [token for token in tokens if token in _WORDS], [token for token in tokens if token not in _WORDS]
+    words = [token for token in tokens if token in _WORDS]
+    rest = [token for token in tokens if token not in _WORDS]
     # A comma is a decimal one where the other separators alone give a whole hint.
     parts = [token.replace(",", ".") for token in rest] if len(rest) in (0, 2, 6) else ",".join(rest).split(",")
     try:

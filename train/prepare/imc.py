@@ -125,7 +125,8 @@ def _read_mcd(path: Path, acquisition: Any) -> Pixels:
 def _read_txt(path: Path) -> Pixels:
     try:
         with TXTFile(path) as file, path.open("rb") as lines:
-            channels, count = _channels_of(file), sum(bool(line.strip()) for line in lines) - 1
+            channels = _channels_of(file)
+            count = sum(bool(line.strip()) for line in lines) - 1
             if count < 1:
                 raise NeverAcquiredError("never acquired")
             with warnings.catch_warnings(action="ignore"):
@@ -160,8 +161,10 @@ def _read_image(path: Path, panel: Panel | None, order: Sequence[str] | None) ->
         # imctools and napari-imc give the metal as the channel's fluorophore.
         tags = [fluor if mass_of(fluor) else name for fluor, name in zip(image.fluors, image.names, strict=True)]
         return Pixels(image.channels, list(map(Channel, tags, image.names)), image.mpp and image.mpp[0])
-    channels, values = _declared_channels(path, panel, order), np.atleast_3d(read_array(path).T).T
-    count, is_npy = len(channels), path.suffix.lower() == ".npy"
+    channels = _declared_channels(path, panel, order)
+    values = np.atleast_3d(read_array(path).T).T
+    count = len(channels)
+    is_npy = path.suffix.lower() == ".npy"
     # HistoPlexer stores channels last, and steinbock first.
     axes = [axis for axis in ((2, 0) if is_npy else (0, 2)) if values.ndim == 3 and values.shape[axis] == count]
     if not axes:

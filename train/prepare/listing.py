@@ -29,7 +29,8 @@ from multivstain.train.prepare.panel import Channel, read_panel
 from multivstain.train.prepare.sources import ALIASES, chosen_acquisitions
 
 _COLUMNS = ("he", "imc", "patient", "acquisition", "sample", "stratum", "hint", "he_mpp")
-_ACQUISITIONS, _CHANNELS = "acquisitions.csv", "channels.csv"
+_ACQUISITIONS = "acquisitions.csv"
+_CHANNELS = "channels.csv"
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,9 @@ def list_acquisitions(
     progress: bool = False,
 ) -> Listed:
     """`source` is an IMC file, a folder of them, or a table with the column imc."""
-    source, folder, given = Path(source), Path(out), read_panel(Path(panel)) if panel else None
+    source = Path(source)
+    folder = Path(out)
+    given = read_panel(Path(panel)) if panel else None
     opener = cache(partial(acquisitions_in, panel=given, order=channels))
 
     def relative(path: Path) -> str:
@@ -73,7 +76,8 @@ def list_acquisitions(
         found = [(acquisition, {}) for path in _imc_files(source) for acquisition in opener(path)]
     if not found:
         raise MvsError(f"There is no IMC file in {source}.\nGive an .mcd file, a folder of them, or a table.")
-    lines, sums = [], defaultdict[Channel, list[NDArray[np.float64]]](list)
+    lines = []
+    sums = defaultdict[Channel, list[NDArray[np.float64]]](list)
     inputs = [source, *([Path(panel)] if panel else [])]
     with (
         staged(folder, [_ACQUISITIONS, _CHANNELS], overwrite=overwrite, inputs=inputs) as scratch,

@@ -16,7 +16,8 @@ _ALIASES = {
 }
 # What a mass cytometer can detect.
 _MASSES = range(75, 210)
-_YES, _NO = ("1", "1.0", "1,0", "true", "yes", "x"), ("0", "0.0", "0,0", "false", "no", "")
+_YES = ("1", "1.0", "1,0", "true", "yes", "x")
+_NO = ("0", "0.0", "0,0", "false", "no", "")
 # As in Pr141, 141Pr, Pr141Di, Pr(141) and CD3(Pr141Di).
 _TAG = re.compile(r"(?:.*\()?(?:([a-z]{1,2})\(?(\d{2,3})\)?|(\d{2,3})([a-z]{1,2}?))(?:di)?\)?")
 

@@ -71,7 +71,9 @@ def prepare(
     The `colour` "srgb" applies each H&E's embedded profile, as `stain` then will for the model.
     """
     check_choice("colour", colour, ["raw", "srgb"])
-    started, table, folder = time.perf_counter(), Path(table), Path(out)
+    started = time.perf_counter()
+    table = Path(table)
+    folder = Path(out)
     given = read_panel(Path(panel)) if panel else None
     rows = histoplexer_rows(table, *map(Path, histoplexer)) if histoplexer else raw_rows(table)
     sources = sources_of(rows, partial(acquisitions_in, panel=given, order=channels), table)
@@ -82,7 +84,8 @@ def prepare(
     # Pairs that come aligned need no nuclear channel.
     searched = nuclear is not None or any(source.hint.word not in ("aligned", "reject") for source in sources)
     nuclei = known.nuclear(nuclear, needed=searched)
-    names, inputs = [channel.name for channel in chosen], [p for s in sources for p in (s.he, s.acquisition.path)]
+    names = [channel.name for channel in chosen]
+    inputs = [p for s in sources for p in (s.he, s.acquisition.path)]
     inputs += [s.row.file(column) for s in sources for column in ("mask", "nuclei") if s.row.text(column)]
     inputs += [table, *([Path(panel)] if panel else [])]
     with staged(folder, _WRITTEN + _OF_A_REGION, overwrite=overwrite, inputs=inputs) as scratch:
@@ -121,7 +124,8 @@ def _align_all(
 ) -> list[Region]:
     for name in ("he", "overlays", "cells"):
         (scratch / name).mkdir()
-    pool, regions = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)), []
+    pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
+    regions = []
     try:
         jobs = [
             pool.submit(align, s, f"roi-{i:04}", markers, nuclear, colour, scratch) for i, s in enumerate(sources, 1)
@@ -165,7 +169,8 @@ def _splits(sources: Sequence[Source], folds: int | None, seed: int) -> dict[str
 def _write_split(
     regions: Sequence[Region], names: list[str], split: Split, scratch: Path, subfolder: str, *, scaled: bool
 ) -> None:
-    folder, up = scratch / subfolder, "../" if subfolder else ""
+    folder = scratch / subfolder
+    up = "../" if subfolder else ""
     (folder / "protein").mkdir(parents=True)
     counts = [Counts(scratch / region.counts, region.source.sample) for region in regions]
     training = [c for c, region in zip(counts, regions, strict=True) if split[region.source.patient] == "train"]
@@ -174,7 +179,8 @@ def _write_split(
     scaling = None if scaled else Scaling(names, training, counts)
 
     def write(region: Region, its_counts: Counts) -> dict[str, object]:
-        source, protein = region.source, f"protein/{region.name}.ome.tif"
+        source = region.source
+        protein = f"protein/{region.name}.ome.tif"
         values = scaling.applied_to(its_counts) if scaling else its_counts.planes
         if values.min() < -0.01 * values.max():
             raise MvsError(f"{source.acquisition} has negative values.\nScale it from 0 to 1, or give the counts.")

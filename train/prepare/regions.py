@@ -68,13 +68,12 @@ def align(
         pixels = source.acquisition.read()
     except NeverAcquiredError as error:
         return Region(source, name, str(error), {})
-    values, nuclei = (
-        _planes(pixels, markers, source),
-        _planes(pixels, nuclear or markers, source).sum(axis=0, dtype=np.float32),
-    )
+    values = _planes(pixels, markers, source)
+    nuclei = _planes(pixels, nuclear or markers, source).sum(axis=0, dtype=np.float32)
     if min(nuclei.shape) < _LEAST_SIDE:
         return Region(source, name, f"smaller than {_LEAST_SIDE} px", {})
-    row, given = source.row, source.row.number("imc_mpp")
+    row = source.row
+    given = source.row.number("imc_mpp")
     mpp = checked_mpp((pixels.mpp or _IMC_MPP,) * 2, given, name=str(source.acquisition), option="the column imc_mpp")[
         0
     ]
@@ -136,7 +135,8 @@ def _planes(pixels: Pixels, channels: Sequence[Channel], source: Source) -> NDAr
 
 
 def _located(registration: Registration, source: Source, he: Raster, mpp: float) -> tuple[Match, str | None]:
-    hint, he_to_um = source.hint, np.diag([*he.mpp, 1])
+    hint = source.hint
+    he_to_um = np.diag([*he.mpp, 1])
     if hint.word == "aligned":
         stretch = np.array([he.extent.width, he.extent.height]) * he.mpp / registration.size_um
         guess = np.diag([*stretch, 1])
@@ -187,5 +187,6 @@ def _overlay(levels: Sequence[Raster], match: Match, nuclei: Image, mpp: float) 
         low, high = np.percentile(image, [10, 99])
         return np.asarray(255 * np.clip((image - low) / max(high - low, 1e-6), 0, 1), np.uint8)
 
-    magenta, green = stretched(haematoxylin(he)), stretched(cv2.resize(nuclei, (width, height)))
+    magenta = stretched(haematoxylin(he))
+    green = stretched(cv2.resize(nuclei, (width, height)))
     return np.hstack([he, np.dstack([magenta, green, magenta])])

@@ -16,7 +16,8 @@ from multivstain.card import Arcsinh, Marker
 from multivstain.slides.colours import marker_colours
 from multivstain.slides.pair_images import Planes
 
-CLIP_PERCENTILE, COFACTOR = 99.9, 1.0
+CLIP_PERCENTILE = 99.9
+COFACTOR = 1.0
 
 _BLUR_SIDE, _BLUR_SIGMA = 3, 3.0
 _BINS = 256
@@ -92,7 +93,9 @@ class Scaling:
             ]
         )
         count, total, squares = parts[..., :3].sum(axis=0).T
-        mean, least, most = total / count, parts[..., 3].min(axis=0), parts[..., 4].max(axis=0)
+        mean = total / count
+        least = parts[..., 3].min(axis=0)
+        most = parts[..., 4].max(axis=0)
         std = np.sqrt((squares / count - mean**2).clip(min=0)) * (most > least)
         columns = self._clips.ravel(), mean, std, least, np.where(most > least, most, least + 1)
         return [Arcsinh(COFACTOR, *map(float, values)) for values in zip(*columns, strict=True)]
@@ -102,7 +105,8 @@ def _clip(planes: Sequence[Planes], name: str) -> float:
     """The exact percentile over all planes, from the few values that lie above it."""
     count = sum(plane.size for plane in planes)
     from_top = (count - 1) * (100 - CLIP_PERCENTILE) / 100
-    kept, top = min(count, math.floor(from_top) + 2), np.empty(0, np.float32)
+    kept = min(count, math.floor(from_top) + 2)
+    top = np.empty(0, np.float32)
     for plane in planes:
         top = np.concatenate([top, plane[plane > (top.min() if len(top) == kept else 0)]])
         top = np.partition(top, -kept)[-kept:] if len(top) > kept else top

@@ -55,10 +55,13 @@ def histoplexer_rows(table: Path, he_folder: Path, imc_folder: Path) -> list[Row
 def sources_of(rows: list[Row], opener: Opener, table: Path) -> list[Source]:
     if not rows:
         raise MvsError(f"{table} has no rows.\nAdd one for each IMC file or acquisition.")
-    sources, opener = [], cache(opener)
+    sources = []
+    opener = cache(opener)
     lines: dict[tuple[Path, str], int] = {}
     for row, split in zip(rows, given_splits(rows), strict=True):
-        he, hint, acquisitions = row.file("he"), read_hint(row), chosen_acquisitions(row, opener)
+        he = row.file("he")
+        hint = read_hint(row)
+        acquisitions = chosen_acquisitions(row, opener)
         if (hint.places or row.text("mask")) and len(acquisitions) > 1:
             raise row.error("one hint or mask cannot serve several regions.\nGive each acquisition its own line.")
         for acquisition in acquisitions:
@@ -72,7 +75,8 @@ def sources_of(rows: list[Row], opener: Opener, table: Path) -> list[Source]:
 
 def chosen_acquisitions(row: Row, opener: Opener) -> list[Acquisition]:
     """The one that the row gives by number or description, or else all in its file."""
-    held, wanted = opener(row.file("imc")), row.text("acquisition").casefold()
+    held = opener(row.file("imc"))
+    wanted = row.text("acquisition").casefold()
     if not wanted or (len(held) == 1 and not held[0].number):
         return held
     found = [a for a in held if re.fullmatch(rf"0*{a.number}([.,]0*)?", wanted)] or [

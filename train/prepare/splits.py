@@ -30,7 +30,8 @@ def split_patients(strata: Strata, seed: int, shares: Mapping[str, float] = SHAR
     names = list(shares)[: len(order)]
     dealt: Split = {}
     for patient in sorted(order, key=strata.__getitem__):
-        counts, due = Counter(dealt.values()), (len(dealt) + 1) / sum(shares[name] for name in names)
+        counts = Counter(dealt.values())
+        due = (len(dealt) + 1) / sum(shares[name] for name in names)
         empty = [name for name in names if not counts[name]]
         open_to = empty if len(empty) == len(order) - len(dealt) else names
         dealt[patient] = max(open_to, key=lambda name: due * shares[name] - counts[name])
@@ -44,7 +45,8 @@ def fold_patients(strata: Strata, folds: int, seed: int) -> list[Split]:
             f"--folds is {folds}, for {len(strata)} patients.\n"
             "Give at least 2, and few enough that each has a patient to test, one to validate and one to train on."
         )
-    tested, shares = split_patients(strata, seed, dict.fromkeys(map(str, range(folds)), 1)), dict(SHARES)
+    tested = split_patients(strata, seed, dict.fromkeys(map(str, range(folds)), 1))
+    shares = dict(SHARES)
     del shares["test"]
     return [
         dict.fromkeys(strata, "test")
@@ -55,7 +57,8 @@ def fold_patients(strata: Strata, folds: int, seed: int) -> list[Split]:
 
 def balance(regions: Sequence[tuple[str, str]], split: Split) -> list[dict[str, object]]:
     """Patients and regions in each split, for each stratum and for all."""
-    strata, counts = strata_of(regions), Counter(patient for patient, _ in regions)
+    strata = strata_of(regions)
+    counts = Counter(patient for patient, _ in regions)
     groups = {name or "(none)": [p for p in strata if strata[p] == name] for name in sorted(set(strata.values()))}
     return [
         {"stratum": name}

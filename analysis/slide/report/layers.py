@@ -27,7 +27,8 @@ def tile_levels(stain: Stained, he: Sequence[Raster], found: Findings, spread: S
     levels: list[dict[str, Any]] = []
     stained_pixels = found.made.stained_mm2 * 1e6 / stain.scale[0] / stain.scale[1]
     for index, pixels in enumerate(stain.levels):
-        extent, is_last = Rect.sized(*pixels.shape[:0:-1]), index == len(stain.levels) - 1
+        extent = Rect.sized(*pixels.shape[:0:-1])
+        is_last = index == len(stain.levels) - 1
         rects = [cell & extent for cell in extent.cells(_TILE)]
         is_overview = is_last or max(extent.shape) <= 2 * _TILE
         stained = [rect for rect in rects if is_overview or stain.mask.touched_by(rect.scaled(2**index)).any()]
@@ -43,14 +44,19 @@ def tile_levels(stain: Stained, he: Sequence[Raster], found: Findings, spread: S
 
 class _Level:
     def __init__(self, stain: Stained, he: Sequence[Raster], found: Findings, index: int) -> None:
-        self._stain, self._found, self._index = stain, found, index
+        self._stain = stain
+        self._found = found
+        self._index = index
         self.mpp = stain.metadata.mpp[0] * 2**index, stain.metadata.mpp[1] * 2**index
-        self._he, self._pixels = from_pyramid(he, self.mpp), (found.centres / self.mpp).astype(np.int32)
-        self._cells, self._radius = by_block(self._pixels, _TILE), int(_NUCLEUS_UM / max(self.mpp))
+        self._he = from_pyramid(he, self.mpp)
+        self._pixels = (found.centres / self.mpp).astype(np.int32)
+        self._cells = by_block(self._pixels, _TILE)
+        self._radius = int(_NUCLEUS_UM / max(self.mpp))
         self._colours = np.array([(0, 0, 0), *map(as_rgb, type_colours(found.gates.types))], np.uint8)
 
     def tile(self, rect: Rect) -> dict[str, Any]:
-        stain, he = self._stain, np.empty((*rect.shape, 3), np.uint8)
+        stain = self._stain
+        he = np.empty((*rect.shape, 3), np.uint8)
         read_mirrored_into(self._he, rect, he)
         planes = (stain.read(rect, channel, self._index) for channel in range(len(stain.markers)))
         markers = [np.asarray(cv2.convertScaleAbs(p, alpha=255 / stain.display_range[1]), np.uint8) for p in planes]
@@ -62,10 +68,12 @@ class _Level:
 
     def _cell_map(self, rect: Rect) -> Rgb:
         """Where cells share a pixel no type is preferred, so none looks more common than it is."""
-        held, none = rect.grown(self._radius, self._radius), np.empty(0, np.intp)
+        held = rect.grown(self._radius, self._radius)
+        none = np.empty(0, np.intp)
         cells = np.concatenate([self._cells.get(place, none) for place in held.on_grid(_TILE).points()])
         x, y = (self._pixels[cells] - (held.left, held.top)).T
-        inside, codes = (x >= 0) & (x < held.width) & (y >= 0) & (y < held.height), np.zeros(held.shape, np.uint16)
+        inside = (x >= 0) & (x < held.width) & (y >= 0) & (y < held.height)
+        codes = np.zeros(held.shape, np.uint16)
         codes[y[inside], x[inside]] = self._found.types[cells[inside]] + 1
         disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * self._radius + 1,) * 2)
         return np.asarray(self._colours[np.asarray(cv2.dilate(codes, disc), np.uint16)[rect.within(held)]])

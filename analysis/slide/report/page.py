@@ -39,7 +39,9 @@ _SCORES = {
 def write_report(
     path: Path, found: Findings, stain: Stained, he: Sequence[Raster], shown: Sequence[Composite], spread: Spread
 ) -> None:
-    panels, gates, made = panels_of(found, shown), found.gates, found.made
+    panels = panels_of(found, shown)
+    gates = found.gates
+    made = found.made
     script, elements = plots(found, panels)
     render(
         path,
@@ -70,8 +72,10 @@ def write_report(
 
 def _correlations(found: Findings) -> list[list[Any]]:
     """Markers × markers, with None where there is none."""
-    means, count = found.measured.means, len(found.markers)
+    means = found.measured.means
+    count = len(found.markers)
     chosen = np.random.default_rng(0).permutation(len(means))[:_RANKED_CELLS]
-    matrix, upper = np.full((count, count), np.nan), np.triu_indices(count, 1)
+    matrix = np.full((count, count), np.nan)
+    upper = np.triu_indices(count, 1)
     matrix[upper] = matrix.T[upper] = coexpression(means[chosen].astype(np.float64))
     return [[None if np.isnan(value) else value for value in row] for row in matrix.tolist()]

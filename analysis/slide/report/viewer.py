@@ -47,7 +47,8 @@ def composites(
             for names in sets
         ]
     own = dict(zip(found_markers, colours, strict=True))
-    nuclear, rest = [name for name in own if is_nuclear(name)][:1], [name for name in own if not is_nuclear(name)]
+    nuclear = [name for name in own if is_nuclear(name)][:1]
+    rest = [name for name in own if not is_nuclear(name)]
     groups = [[*nuclear, *rest[start : start + 3]] for start in range(0, max(1, min(len(rest), 9)), 3)]
     return [{name: own[name] for name in group} for group in groups]
 
@@ -62,7 +63,8 @@ class Panel:
 
 
 def panels_of(found: Findings, shown: Sequence[Composite]) -> list[Panel]:
-    markers, count = found.markers, len(found.markers)
+    markers = found.markers
+    count = len(found.markers)
     stains = [Panel("Predicted", None, {markers.index(name): c for name, c in each.items()}) for each in shown]
     trust = [Panel("Trust map", count)] if found.made.appearance else []
     return [Panel("H&E", count), *stains, Panel("Cells", count + 1), *trust]
@@ -76,7 +78,8 @@ def plots(found: Findings, panels: Sequence[Panel]) -> tuple[str, list[str]]:
         "x_range": Range1d(start=(width - side) / 2, end=(width + side) / 2),
         "y_range": Range1d(start=(height + side) / 2, end=(height - side) / 2),
     }
-    outline, made = ColumnDataSource(_outline(found)), []
+    outline = ColumnDataSource(_outline(found))
+    made = []
     for index, panel in enumerate(panels):
         is_light = panel.layer == len(found.markers)
         plot: Any = figure(

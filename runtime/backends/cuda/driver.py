@@ -109,7 +109,8 @@ def find_gpus() -> tuple[Gpu, ...]:
         return ()
     gpus = []
     for index in range(_get("cuDeviceGetCount")):
-        device, name = _get("cuDeviceGet", index), ctypes.create_string_buffer(256)
+        device = _get("cuDeviceGet", index)
+        name = ctypes.create_string_buffer(256)
         _call("cuDeviceGetName", name, len(name), device)
         gpus.append(Gpu(index, name.value.decode(), _get("cuDeviceTotalMem_v2", device)))
     return tuple(gpus)
@@ -135,7 +136,8 @@ class DriverDevice(Device):
             _get("cuCtxPopCurrent_v2")
 
     def new_stream(self) -> Stream:
-        handle, event = _get("cuStreamCreate", _NON_BLOCKING), _get("cuEventCreate", _BLOCKING_AND_UNTIMED)
+        handle = _get("cuStreamCreate", _NON_BLOCKING)
+        event = _get("cuEventCreate", _BLOCKING_AND_UNTIMED)
         stream = _DriverStream(handle, event)
         self.release_with(stream, lambda: _call("cuEventDestroy_v2", event))
         self.release_with(stream, lambda: _call("cuStreamDestroy_v2", handle))
@@ -151,7 +153,9 @@ def copy_rows(target: int, source: int, *, source_pitch: int, row_bytes: int, ro
     copy = Copy2D(
         srcMemoryType=_ON_DEVICE, srcDevice=source, srcPitch=source_pitch, WidthInBytes=row_bytes, Height=rows
     )
-    copy.dstMemoryType, copy.dstDevice, copy.dstPitch = _ON_DEVICE, target, row_bytes
+    copy.dstMemoryType = _ON_DEVICE
+    copy.dstDevice = target
+    copy.dstPitch = row_bytes
     _call("cuMemcpy2DAsync_v2", byref(copy), stream)
 
 

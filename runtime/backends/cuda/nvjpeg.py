@@ -80,7 +80,8 @@ class Decoder:
 
     def __init__(self, gpu: int, *, interpolates_chroma: bool) -> None:
         self.device = DriverDevice(gpu)
-        self._tiles, self._batch = Buffer(self.device), (0, 0)
+        self._tiles = Buffer(self.device)
+        self._batch = (0, 0)
         self._handle, self._state = handle, state = c_void_p(), c_void_p()
         backend = CONSTANTS["NVJPEG_BACKEND_GPU_HYBRID"]
         flags = CONSTANTS["NVJPEG_FLAGS_UPSAMPLING_WITH_INTERPOLATION"] if interpolates_chroma else 0
@@ -91,7 +92,9 @@ class Decoder:
 
     def decode(self, mosaic: Mosaic, address: int, stream: int) -> None:
         """Tiles are decoded side by side, and the wanted part is then copied once."""
-        count, tile, wanted = len(mosaic.jpegs), mosaic.tile, mosaic.wanted
+        count = len(mosaic.jpegs)
+        tile = mosaic.tile
+        wanted = mosaic.wanted
         pitch = 3 * tile.width * mosaic.columns
         # Asked for RGB, nvJPEG would convert samples that already are.
         output = CONSTANTS["NVJPEG_OUTPUT_RGBI" if mosaic.ycbcr else "NVJPEG_OUTPUT_UNCHANGEDI"]
@@ -101,9 +104,11 @@ class Decoder:
             images = np.zeros(count, IMAGE)
             images["channel"][:, 0] = start + rows * tile.height * pitch + columns * tile.width * 3
             images["pitch"][:, 0] = pitch
-            data, sizes = (c_char_p * count)(*mosaic.jpegs), (c_size_t * count)(*map(len, mosaic.jpegs))
+            data = (c_char_p * count)(*mosaic.jpegs)
+            sizes = (c_size_t * count)(*map(len, mosaic.jpegs))
             # A failed batch, like one of another size, needs initialising again.
-            previous, self._batch = self._batch, (0, 0)
+            previous = self._batch
+            self._batch = (0, 0)
             if previous != (count, output):
                 _call("nvjpegDecodeBatchedInitialize", self._handle, self._state, count, 1, output)
             _call("nvjpegDecodeBatched", self._handle, self._state, data, sizes, images.ctypes.data, stream)

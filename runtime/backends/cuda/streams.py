@@ -64,7 +64,9 @@ class Buffer:
     """Device memory that grows on demand. Its stream must be idle when it does."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._address, self._count = device, 0, 0
+        self._device = device
+        self._address = 0
+        self._count = 0
         self._free: list[Callable[[], object]] = []
         device.release_with(self, lambda free=self._free: [each() for each in free])  # type: ignore[misc]
 
@@ -99,7 +101,9 @@ class StreamLane:
 
     def __init__(self, device: Device, launcher: Callable[[int], Launch]) -> None:
         self._device = device
-        self._window, self._stain, self._checksum = Buffer(device), Buffer(device), Buffer(device)
+        self._window = Buffer(device)
+        self._stain = Buffer(device)
+        self._checksum = Buffer(device)
         self._host_checksum = device.host_bytes(4).view(np.float32)
         with device.current():
             self._stream = device.new_stream()

@@ -112,7 +112,8 @@ def _label_path(engine: Path) -> Path:
 
 def _plan(request: Request) -> bytes:
     """The network is strongly typed, so its precision is the graph's own, in TensorRT 10 and 11 alike."""
-    trt, card = tensorrt(), request.model.card
+    trt = tensorrt()
+    card = request.model.card
     try:
         builder = trt.Builder(logger())
     except (TypeError, RuntimeError) as error:

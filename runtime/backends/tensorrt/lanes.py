@@ -20,8 +20,10 @@ class TensorRt:
     def __init__(self, request: Request, *, may_build: bool) -> None:
         if not may_build and not engines.any_exists(request):
             raise BackendError("No engine is built for this model.\nBuild one with: mvs-export --tensorrt")
-        self.name, self.gpus = gpu_name("tensorrt", request), request.devices
-        self._request, self._may_build = request, may_build
+        self.name = gpu_name("tensorrt", request)
+        self.gpus = request.devices
+        self._request = request
+        self._may_build = may_build
         devices = [PycudaDevice(index) for index in request.devices]
         self.host_bytes = devices[0].host_bytes
         launchers = [partial(self._launcher, device, *self._load(device)) for device in devices]

@@ -23,7 +23,9 @@ _LINEAR = {"mode": b"linear"}
 def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, strides: list[int], pads: list[int]) -> Tensor:
     top, left, bottom, right = pads
     if (top, left) != (bottom, right):
-        x, top, left = functional.pad(x, (left, right, top, bottom)), 0, 0
+        x = functional.pad(x, (left, right, top, bottom))
+        top = 0
+        left = 0
     # conv2d would follow global flags, which training sets for itself. TensorFloat-32 rounds as coarsely as float16.
     flags = {"benchmark": False, "deterministic": False, "cudnn_enabled": True, "allow_tf32": x.dtype == torch.float16}
     return torch._convolution(x, weight, bias, strides, (top, left), (1, 1), False, (0, 0), 1, **flags)
@@ -86,7 +88,8 @@ class TorchGraph:
             raise BackendError(
                 f"The torch back end does not know the operator {', '.join(unknown)}.\nUse --backend cpu."
             )
-        self._input, self._outputs = graph.input[0].name, [output.name for output in graph.output]
+        self._input = graph.input[0].name
+        self._outputs = [output.name for output in graph.output]
         on_host = {name for node in graph.node if node.op_type in _HOST_CONSTANTS for name in node.input[1:]}
         self._constants: dict[str, Any] = {"": None}
         for tensor in graph.initializer:

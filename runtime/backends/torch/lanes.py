@@ -108,7 +108,8 @@ class _CudaLane:
     """
 
     def __init__(self, graph: TorchGraph, gpu: int) -> None:
-        self._graph, self._device = graph, torch.device("cuda", gpu)
+        self._graph = graph
+        self._device = torch.device("cuda", gpu)
         self._thread = ThreadPoolExecutor(1, "mvs-lane")
         self._stream = torch.cuda.Stream(self._device)
         # A blocking event sleeps where a stream's own wait would spin on a core that decoding needs.
@@ -192,7 +193,8 @@ class _CudaLane:
 
         `torch.cuda.graph` would wait for the whole device, on which other lanes are working.
         """
-        graph, earlier = torch.cuda.CUDAGraph(), next(iter(self._captured.values()), None)
+        graph = torch.cuda.CUDAGraph()
+        earlier = next(iter(self._captured.values()), None)
         with _CAPTURING:
             graph.capture_begin(pool=earlier.graph.pool() if earlier else None, capture_error_mode="thread_local")
             try:
