@@ -11,10 +11,10 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from multivstain.analysis.cells.means import as_counts
 from multivstain.card import Marker
 from multivstain.errors import MvsError
 from multivstain.files import bare_name
+from multivstain.markers import position_of
 from multivstain.pairs import Pair
 from multivstain.runtime.model import Model
 from multivstain.slides.absorbance import absorbance
@@ -68,20 +68,17 @@ class ModelStainer:
         return np.stack([rescaled(plane, self.model.card.markers[row], marker) for plane, row, marker in scales])
 
     def row_of(self, marker: Marker) -> int:
-        return [name.casefold() for name in self.markers].index(marker.name.casefold())
+        row = position_of(marker.name, self.markers)
+        assert row is not None
+        return row
 
 
 def rescaled(values: NDArray[Any], source: Marker, target: Marker) -> Planes:
     """From one marker's 0 to 1 to another's, by way of counts. Intensities have nothing to go by, and stay."""
-    if (source.full_scale, source.arcsinh) == (target.full_scale, target.arcsinh) or "intensity" in (
-        source.unit,
-        target.unit,
-    ):
+    is_same_scale = (source.full_scale, source.arcsinh) == (target.full_scale, target.arcsinh)
+    if is_same_scale or "intensity" in (source.unit, target.unit):
         return np.asarray(values, np.float32)
-    counts = as_counts(values, source)
-    b = target.arcsinh
-    scaled = (np.arcsinh(counts / b.cofactor) - b.least) / (b.most - b.least) if b else counts / target.full_scale
-    return np.asarray(scaled, np.float32).clip(0, 1)
+    return np.asarray(target.from_counts(source.to_counts(values)), np.float32).clip(0, 1)
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def large(folder: Path) -> None:
     out = folder / "large.ome.tif"
     run = timed([MVS_RUN, slide_of(36_000, folder), "--model", model, "--dtype", "uint16", "-o", out])
     with multivstain.open(out) as stain:
-        places = [(0, 39, Rect.cell(34, 34, 256, 256)), (4, 17, Rect.cell(1, 1, 256, 256))]
+        places = [(0, 39, Rect.of_grid(34, 34, 256, 256)), (4, 17, Rect.of_grid(1, 1, 256, 256))]
         equal = [
             name
             for name, reader in READERS.items()

@@ -72,7 +72,7 @@ def peer_job(summaries: Sequence[dict[str, Any]], model_path: str) -> dict[str, 
         job = {"path": summary["slide"], "origin": source["source_origin_px"]}
         job["scale"] = summary["mpp"][0] / downscale / source["source_mpp"][0]
         for peer, side in SIDES.items():
-            parts = (cell & mask.extent for cell in mask.extent.cells(side // downscale))
+            parts = (cell & mask.extent for cell in mask.extent.squares(side // downscale))
             stained = (part.scaled(downscale) for part in parts if mask.touched_by(part).any())
             job[peer] = [(r.left, r.top, round_up(r.width, TILE), round_up(r.height, TILE)) for r in stained]
         slides.append(job)

@@ -111,7 +111,7 @@ class Tumour:
         shown = [[0, *(marker.name in names for names in SHOWN.values())] for marker in markers]
         values = (0.8 * FULL_SCALE[dtype] * np.array(shown)).astype(dtype)
         with PyramidWriter(path, Metadata(provenance, np.dtype(dtype), (1.0, 1.0), mask), block_side=2048) as writer:
-            for block in (cell & mask.extent for cell in mask.extent.cells(2048)):
+            for block in (cell & mask.extent for cell in mask.extent.squares(2048)):
                 writer.write_block(block, values[:, kinds[block.slices]] * mask.pixels(block), in_turn)
             writer.finish(in_turn)
         return path

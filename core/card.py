@@ -3,8 +3,10 @@
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from multivstain.errors import ModelError, MvsError
 from multivstain.limits import MOST_MARKERS
@@ -46,8 +48,20 @@ class Marker(Struct, frozen=True):
         """Whether it had no signal in the training split."""
         return self.arcsinh is not None and not self.arcsinh.std
 
+    def to_counts(self, values: NDArray[Any]) -> NDArray[Any]:
+        """From 0 to 1 back to the training data's unit."""
+        if (arcsinh := self.arcsinh) is None:
+            return np.asarray(values * self.full_scale)
+        return np.asarray(arcsinh.cofactor * np.sinh(arcsinh.least + values * (arcsinh.most - arcsinh.least)))
+
+    def from_counts(self, counts: NDArray[Any]) -> NDArray[Any]:
+        """The inverse of `to_counts`."""
+        if (arcsinh := self.arcsinh) is None:
+            return np.asarray(counts / self.full_scale)
+        return np.asarray((np.arcsinh(counts / arcsinh.cofactor) - arcsinh.least) / (arcsinh.most - arcsinh.least))
+
     def formula(self, full: int) -> str:
-        """How a pixel maps back to the training data's unit, where the pixel value `full` is a network value of 1."""
+        """`to_counts` as text, for pixels whose value `full` is a network value of 1."""
         if (a := self.arcsinh) is None:
             return f"{self.unit} = pixel * {self.full_scale:.9g} / {full}"
         return f"{self.unit} = {a.cofactor:.9g} * sinh({a.least:.9g} + pixel * {a.most - a.least:.9g} / {full})"

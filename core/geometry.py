@@ -26,7 +26,7 @@ class Rect:
         return cls(0, 0, width, height)
 
     @classmethod
-    def cell(cls, column: int, row: int, width: int, height: int) -> "Rect":
+    def of_grid(cls, column: int, row: int, width: int, height: int) -> "Rect":
         """One cell of a grid that starts at the origin."""
         return cls(column * width, row * height, (column + 1) * width, (row + 1) * height)
 
@@ -91,6 +91,6 @@ class Rect:
         """Every (x, y), row by row."""
         return ((x, y) for y in range(self.top, self.bottom) for x in range(self.left, self.right))
 
-    def cells(self, side: int) -> Iterator["Rect"]:
+    def squares(self, side: int) -> Iterator["Rect"]:
         """The whole grid squares that this rectangle touches, row by row."""
-        return (Rect.cell(column, row, side, side) for column, row in self.on_grid(side).points())
+        return (Rect.of_grid(column, row, side, side) for column, row in self.on_grid(side).points())

@@ -14,6 +14,15 @@ def plain_marker(marker: str) -> str:
     return "cd8a" if plain in ("cd8", "cd8\N{GREEK SMALL LETTER ALPHA}") else plain
 
 
+def position_of(marker: str, names: Sequence[str]) -> int | None:
+    """The one rule for finding a marker in a panel. If two are spelt alike, only its own name will do."""
+    for spelling in (str.casefold, plain_marker):
+        found = [position for position, name in enumerate(names) if spelling(name) == spelling(marker)]
+        if len(found) == 1:
+            return found[0]
+    return None
+
+
 def lineage_of(marker: str) -> str | None:
     return _LINEAGES.get(plain_marker(marker))
 

@@ -104,7 +104,7 @@ class Layout:
 
     def blocks(self, mask: Mask) -> list[Block]:
         """Every block that holds stained pixels, row by row."""
-        rects = (cell & mask.extent for cell in mask.extent.cells(self.block_side))
+        rects = (cell & mask.extent for cell in mask.extent.squares(self.block_side))
         windows = self._shrunk_windows if self._hugs_tissue else self._fixed_windows
         return [Block(rect, tuple(windows(rect, mask))) for rect in rects if mask.touched_by(rect).any()]
 
@@ -136,7 +136,7 @@ class Layout:
     def _fixed_windows(self, rect: Rect, mask: Mask) -> Iterator[Rect]:
         """Where a window's edge shows in its values, it must lie the same whichever block asks."""
         limit = self._reach(mask.extent)
-        for cell in rect.grown(0, self.overlap).cells(self.step):
+        for cell in rect.grown(0, self.overlap).squares(self.step):
             window = cell.grown(self.overlap, 0) & limit
             if window & rect and mask.touched_by(window & rect).any():
                 yield window
@@ -144,7 +144,7 @@ class Layout:
     def _shrunk_windows(self, rect: Rect, mask: Mask) -> Iterator[Rect]:
         """With exact context any window on the stride grid will do, so windows hug the tissue."""
         whole = self._snapped(rect)
-        for cell in Rect.sized(whole.width, whole.height).cells(self.step):
+        for cell in Rect.sized(whole.width, whole.height).squares(self.step):
             window = cell.moved(whole.left, whole.top) & whole
             part = window & rect
             if mask.touched_by(part).all():

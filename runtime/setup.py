@@ -9,6 +9,7 @@ import numpy as np
 
 from multivstain.errors import MvsError, check_choice
 from multivstain.geometry import Rect
+from multivstain.markers import position_of
 from multivstain.runtime.backends import choice
 from multivstain.runtime.backends.interface import Request
 from multivstain.runtime.graph.prepare import Tail
@@ -73,16 +74,16 @@ class Setup:
 
 
 def channels_of(known: Sequence[str], markers: Sequence[str] | str | None) -> tuple[int, ...]:
-    """The channels of the named markers, in the order given and in any letter case; all for None."""
+    """The channels of the named markers, in the order given; all for None."""
     if markers is None:
         return tuple(range(len(known)))
     names = [name.strip() for name in (markers.split(",") if isinstance(markers, str) else markers)]
-    channels = {name.casefold(): channel for channel, name in enumerate(known)}
-    unknown = [name for name in names if name and name.casefold() not in channels]
-    if unknown or not any(names):
+    channels = {name: position_of(name, known) for name in names if name}
+    unknown = [name for name, channel in channels.items() if channel is None]
+    if unknown or not channels:
         problem = f"The model has no marker {', '.join(unknown)}" if unknown else "--markers names no marker"
         raise MvsError(f"{problem}.\nChoose from {', '.join(known)}.")
-    return tuple(dict.fromkeys(channels[name.casefold()] for name in names if name))
+    return tuple(dict.fromkeys(channel for channel in channels.values() if channel is not None))
 
 
 def _devices(devices: Sequence[int] | str) -> tuple[int, ...]:

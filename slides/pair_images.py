@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from multivstain.card import Marker
 from multivstain.errors import MvsError
 from multivstain.geometry import Rect
+from multivstain.markers import position_of
 from multivstain.pairs import Pair
 from multivstain.slides.checks.pixel_size import check_fine_enough, checked_mpp
 from multivstain.slides.colours import marker_colours
@@ -124,13 +125,13 @@ def _scaled_channels(multiplex: Multiplex, markers: Sequence[Marker], path: Path
 
 
 def in_order(multiplex: Multiplex, names: Sequence[str], path: Path) -> NDArray[np.number]:
-    index = {name.casefold(): position for position, name in enumerate(multiplex.names)}
-    if missing := [name for name in names if name.casefold() not in index]:
+    positions = [position_of(name, multiplex.names) for name in names]
+    if missing := [name for name, position in zip(names, positions, strict=True) if position is None]:
         raise MvsError(
             f"{path} has no channel {', '.join(missing)}; it has {', '.join(multiplex.names)}.\n"
             "Every protein image needs the markers of the first training pair."
         )
-    return multiplex.channels[[index[name.casefold()] for name in names]]
+    return multiplex.channels[np.array(positions, np.intp)]
 
 
 def _he_of(pair: Pair, multiplex: Multiplex) -> ArrayRaster:

@@ -76,7 +76,7 @@ class Reduced:
                 pixels = np.pad(pixels, missing, mode="edge")
             out[part.within(rect)] = cv2.resize(pixels, part.shape[::-1], interpolation=cv2.INTER_AREA)
 
-        spread(reduce, rect.cells(ceil_div(_REDUCE_SOURCE_SIDE, self.factor)))
+        spread(reduce, rect.squares(ceil_div(_REDUCE_SOURCE_SIDE, self.factor)))
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Warped:
 
         def warp_row(row: int) -> None:
             for column in range(grid.left, grid.right):
-                cell = Rect.cell(column, row, _WARP_CELL, _WARP_CELL)
+                cell = Rect.of_grid(column, row, _WARP_CELL, _WARP_CELL)
                 crop = self._source_of(cell)
                 part = cell & rect
                 x, y = self._source_xy(cell.left, cell.top)

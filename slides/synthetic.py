@@ -49,7 +49,7 @@ def generate_section(width: int, height: int, *, seed: int = 0, glass: bool = Fa
     for x, y, angle, radius in random.random((width * height // _PIXELS_PER_STROMAL_CELL + 1, 4)):
         axes = (22, 7) if radius < 0.4 else (round(9 + 5 * radius), round(8 + 4 * radius))
         cv2.ellipse(nuclei, (int(x * width), int(y * height)), axes, 180 * angle, 0, 360, (1,), -1)
-    for cell in Rect.sized(width, height).cells(_GLAND_SPACING):
+    for cell in Rect.sized(width, height).squares(_GLAND_SPACING):
         centre = np.array([cell.left, cell.top]) + _GLAND_SPACING / 2 + random.uniform(-70, 70, 2)
         _draw_gland(nuclei, epithelium, lumen, centre, round(random.uniform(160, 235)), random)
 
@@ -137,4 +137,4 @@ def _encoded_tiles(rgb: Rgb, extent: Rect, side: int, encode: Callable[[Rgb], by
         rows = rgb.take(range(top, top + side), axis=0, mode="wrap")
         return encode(rows.take(range(left, left + side), axis=1, mode="wrap"))
 
-    return (encoded(cell.left % width, cell.top % height) for cell in extent.cells(side))
+    return (encoded(cell.left % width, cell.top % height) for cell in extent.squares(side))

@@ -75,7 +75,7 @@ def _parts(examples: Sequence[Example]) -> Iterator[tuple[Rgb, Values]]:
     for example in examples:
         he = example.he
         protein = example.protein
-        for part in Rect.sized(*protein.shape[1::-1]).cells(_PART_SIDE):
+        for part in Rect.sized(*protein.shape[1::-1]).squares(_PART_SIDE):
             yield he[part.scaled(example.downscale).slices], protein[part.slices].transpose(2, 0, 1).astype(np.float32)
 
 

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from scipy import ndimage, stats
 
 from multivstain.analysis.cells.nuclei import Points
-from multivstain.card import Marker
 from multivstain.slides.pair_images import Planes
 from multivstain.slides.raster import Mpp
 
@@ -50,12 +49,6 @@ class Discs:
 def disc_means(planes: Planes, centres_um: Points, mpp: float) -> Means:
     discs = Discs(planes.shape[1:], centres_um, (mpp, mpp))
     return np.column_stack([discs.mean(discs.values(plane)) for plane in planes])
-
-
-def as_counts(values: NDArray[Any], marker: Marker) -> NDArray[Any]:
-    """From 0 to 1 back to the training data's unit."""
-    a = marker.arcsinh
-    return np.asarray(a.cofactor * np.sinh(a.least + values * (a.most - a.least)) if a else values * marker.full_scale)
 
 
 def mask_means(planes: Planes, labels: Labels) -> Means:

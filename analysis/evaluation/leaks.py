@@ -174,7 +174,7 @@ def _sums(stained: Stained, outline: Outline) -> NDArray[np.float64]:
     mask = stained.mask
     sums = np.zeros(len(stained.markers) + 1)
     reach = outline.reach() & mask.extent
-    for block in (cell & reach for cell in reach.cells(_BLOCK)) if reach else ():
+    for block in (cell & reach for cell in reach.squares(_BLOCK)) if reach else ():
         if mask.touched_by(block).any() and (inside := outline.flags(block) & mask.pixels(block)).any():
             planes = (stained.read(block, channel) for channel in range(len(stained.markers)))
             sums += [*(plane[inside].sum() / stained.display_range[1] for plane in planes), inside.sum()]

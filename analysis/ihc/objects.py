@@ -93,7 +93,7 @@ def object_counts(real: Flags, virtual: Flags, sizes: Sizes, mpp: float, spread:
             result[core.slices] = labels[core.within(around)] > 0
         return Counts(*numbers)
 
-    return sum(spread(count, extent.cells(_TILE)), Counts()), kept
+    return sum(spread(count, extent.squares(_TILE)), Counts()), kept
 
 
 def _objects(mask: Flags, sizes: Sizes, mpp: float) -> tuple[NDArray[np.int32], NDArray[np.float64]]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from multivstain.analysis.cells.nuclei import Points
 from multivstain.geometry import Rect
-from multivstain.slides.output.mask import CELL
+from multivstain.slides.output.mask import MASK_SQUARE
 from multivstain.slides.output.metadata import Metadata
 from multivstain.slides.regions.outline import Outline
 from multivstain.slides.tissue.flags import Flags, without_islands
@@ -71,7 +71,7 @@ def counted_area(grid: Grid, stain: Metadata, tissue: Flags, ignored: Outline | 
     def sampled(flags: Flags, pixels: int) -> Flags:
         return np.asarray(flags[y.clip(max=height - 1) // pixels][:, x.clip(max=width - 1) // pixels])
 
-    area: Flags = sampled(tissue, CELL // SAMPLES) & sampled(stain.mask.cells, CELL)
+    area: Flags = sampled(tissue, MASK_SQUARE // SAMPLES) & sampled(stain.mask.squares, MASK_SQUARE)
     area[y >= height] = area[:, x >= width] = False
     if stain.mask.outline:
         area &= stain.mask.outline.scaled(*stain.mpp).flags(grid.extent, grid.side_um)

@@ -66,7 +66,7 @@ def survey(
         rgb = read(he, held)
         if trained:
             grid = block.on_grid(looks.SQUARE)
-            stained = np.reshape([is_stained(square) for square in block.cells(looks.SQUARE)], grid.shape)
+            stained = np.reshape([is_stained(square) for square in block.squares(looks.SQUARE)], grid.shape)
             features = looks.features_of(rgb, block.moved(-held.left, -held.top))
             unlikeness[grid.slices] = np.where(stained, looks.unlikeness(features, trained), np.nan)
         found = (nuclei.nuclei_in_rgb(rgb) if detect else np.empty((0, 2))) / looks.MPP + (held.left, held.top)
@@ -74,7 +74,7 @@ def survey(
             found[((found >= (block.left, block.top)) & (found < (block.right, block.bottom))).all(axis=1)] * looks.MPP
         )
 
-    blocks = [cell & he.extent for cell in he.extent.cells(_BLOCK) if (detect or trained) and is_stained(cell)]
+    blocks = [cell & he.extent for cell in he.extent.squares(_BLOCK) if (detect or trained) and is_stained(cell)]
     centres = [np.empty((0, 2))]
     with Progress("H&E", len(blocks), "blocks", shown=progress) as bar:
         for start in range(0, len(blocks), 64):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from multivstain.analysis.cells.means import CELL_DIAMETER_UM, Discs, as_counts
+from multivstain.analysis.cells.means import CELL_DIAMETER_UM, Discs
 from multivstain.analysis.cells.nuclei import Points
 from multivstain.geometry import Rect
 from multivstain.slides.output.reader import Stained
@@ -56,7 +56,7 @@ def measure(stain: Stained, centres: Points, spread: Spread) -> Measured:
                 values = its_discs.values(plane) / np.float32(stain.display_range[1])
                 means[part, channel] = its_discs.mean(values)
                 if counts is not None:
-                    counts[part, channel] = its_discs.mean(as_counts(values, marker))
+                    counts[part, channel] = its_discs.mean(marker.to_counts(values))
 
     spread(measure_block, by_block(pixels, _BLOCK).values())
     return Measured(means, counts)

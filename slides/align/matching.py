@@ -69,7 +69,7 @@ def candidates(template: Image, image: Image, count: int) -> list[Affine]:
     turned = [np.asarray(pulled(template, np.linalg.inv(to), (side, side)), np.float32) for to in canvases]
     padded = np.pad(image, side // 2)
     peaks = []
-    for block in Rect.sized(*image.shape[::-1]).cells(_BLOCK):
+    for block in Rect.sized(*image.shape[::-1]).squares(_BLOCK):
         part = padded[block.grown(0, side).slices]
         if np.abs(part).max() > 1:
             peaks += [(value, i, x + block.left, y + block.top) for value, i, x, y in _peaks(turned, part)]

@@ -85,7 +85,7 @@ def _sample(level: Raster, spread: Spread, count: int = _MOST_SQUARES) -> Rgb:
     grid = level.extent.on_grid(_SQUARE)
 
     def some_of(index: int) -> Rgb:
-        square = Rect.cell(index % grid.width, index // grid.width, _SQUARE, _SQUARE) & level.extent
+        square = Rect.of_grid(index % grid.width, index // grid.width, _SQUARE, _SQUARE) & level.extent
         return read(level, square)[::_EVERY, ::_EVERY].reshape(-1, 3)
 
     chosen = np.random.default_rng(0).choice(grid.area, min(count, grid.area), replace=False)

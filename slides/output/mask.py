@@ -13,24 +13,24 @@ from multivstain.geometry import Rect
 if TYPE_CHECKING:
     from multivstain.slides.regions.outline import Outline
 
-CELL = 16
+MASK_SQUARE = 16
 
 
 @dataclass(frozen=True)
 class Mask:
-    """One flag for each square of `CELL` output pixels over `extent`. An `outline`, in pixels, cuts the squares."""
+    """One flag for each square of `MASK_SQUARE` output pixels over `extent`. An `outline`, in pixels, cuts the squares."""
 
     extent: Rect
-    cells: NDArray[np.bool_]
+    squares: NDArray[np.bool_]
     outline: "Outline | None" = None
 
     @classmethod
     def full(cls, extent: Rect) -> "Mask":
-        return cls(extent, np.ones(extent.on_grid(CELL).shape, bool))
+        return cls(extent, np.ones(extent.on_grid(MASK_SQUARE).shape, bool))
 
     @classmethod
     def from_text(cls, extent: Rect, text: str, outline: str | None = None) -> "Mask":
-        grid = extent.on_grid(CELL)
+        grid = extent.on_grid(MASK_SQUARE)
         packed = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
         cells = np.unpackbits(packed, count=grid.area).reshape(grid.shape).astype(bool)
         if outline is None:
@@ -39,33 +39,44 @@ class Mask:
 
         return cls(extent, cells, Outline.from_text(outline))
 
+    @property
+    def cells(self) -> NDArray[np.bool_]:
+        """The manual's name for `squares`."""
+        return self.squares
+
     def inside(self, outline: "Outline") -> "Mask":
-        return Mask(self.extent, self.cells & outline.flags(self.extent.on_grid(CELL), CELL, touched=True), outline)
+        return Mask(
+            self.extent,
+            self.squares & outline.flags(self.extent.on_grid(MASK_SQUARE), MASK_SQUARE, touched=True),
+            outline,
+        )
 
     def to_text(self) -> str:
-        return base64.b64encode(zlib.compress(np.packbits(self.cells).tobytes())).decode()
+        return base64.b64encode(zlib.compress(np.packbits(self.squares).tobytes())).decode()
 
     @property
     def pixel_count(self) -> int:
         if self.outline:
-            parts = (cell & self.extent for cell in self.extent.cells(128 * CELL))
+            parts = (cell & self.extent for cell in self.extent.squares(128 * MASK_SQUARE))
             return sum(int(np.count_nonzero(self.pixels(part))) for part in parts if self.touched_by(part).any())
-        rows, columns = (np.minimum(CELL, side - np.arange(0, side, CELL)) for side in self.extent.shape)
-        return int(np.einsum("r,rc,c->", rows, self.cells, columns))
+        rows, columns = (np.minimum(MASK_SQUARE, side - np.arange(0, side, MASK_SQUARE)) for side in self.extent.shape)
+        return int(np.einsum("r,rc,c->", rows, self.squares, columns))
 
     def touched_by(self, rect: Rect) -> NDArray[np.bool_]:
-        """The flags of the cells that `rect` touches."""
-        return self.cells[(rect & self.extent).on_grid(CELL).slices]
+        """The flags of the squares that `rect` touches."""
+        return self.squares[(rect & self.extent).on_grid(MASK_SQUARE).slices]
 
     def pixels(self, rect: Rect) -> NDArray[np.bool_]:
         """A flag for each pixel of `rect`, which lies inside the extent."""
-        enlarged = self.touched_by(rect).repeat(CELL, axis=1).repeat(CELL, axis=0)
-        flags = enlarged[rect.within(rect.on_grid(CELL).scaled(CELL))]
+        enlarged = self.touched_by(rect).repeat(MASK_SQUARE, axis=1).repeat(MASK_SQUARE, axis=0)
+        flags = enlarged[rect.within(rect.on_grid(MASK_SQUARE).scaled(MASK_SQUARE))]
         return flags & self.outline.flags(rect) if self.outline else flags
 
     def holds(self, points: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Whether the pixel under each (x, y) is stained."""
         pixels = np.floor(points).astype(np.int64)
         x, y = (pixels.clip(0, (self.extent.width - 1, self.extent.height - 1))).T
-        flags: NDArray[np.bool_] = self.cells[y // CELL, x // CELL] & (x == pixels[:, 0]) & (y == pixels[:, 1])
+        flags: NDArray[np.bool_] = (
+            self.squares[y // MASK_SQUARE, x // MASK_SQUARE] & (x == pixels[:, 0]) & (y == pixels[:, 1])
+        )
         return flags & self.outline.holds(np.floor(points) + 0.5) if self.outline else flags

@@ -135,7 +135,7 @@ def _read(page: tifffile.TiffPage, rect: Rect) -> NDArray[Any]:
     columns = ceil_div(page.imagewidth, TILE)
     for column, row in rect.on_grid(TILE).points():
         index = row * columns + column
-        tile = Rect.cell(column, row, TILE, TILE)
+        tile = Rect.of_grid(column, row, TILE, TILE)
         with file.lock:
             file.seek(page.dataoffsets[index])
             data = file.read(page.databytecounts[index])

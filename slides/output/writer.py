@@ -173,7 +173,7 @@ class PyramidWriter:
     def _write_coarse_row(self, task: tuple[int, int, int]) -> None:
         level, channel, row = task
         for column in range(self._places[level].shape[2]):
-            below = (Rect.cell(column, row, TILE, TILE) & self._extents[level]).scaled(2)
+            below = (Rect.of_grid(column, row, TILE, TILE) & self._extents[level]).scaled(2)
             places = self._places[level - 1][channel][below.on_grid(TILE).slices]
             if (places[..., 0] != self._blank_offset).any():
                 plane = np.block([[self._read_tile(*place) for place in line] for line in places.tolist()])

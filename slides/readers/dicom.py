@@ -130,4 +130,4 @@ class _Level:
                 region = self.slide.read_region((part.left, part.top), self.index, (part.width, part.height))
                 out[part.within(rect)] = np.asarray(region)
 
-        spread(read_part, rect.cells(_READ_SIDE))
+        spread(read_part, rect.squares(_READ_SIDE))

@@ -110,7 +110,7 @@ class JpegTiles:
         def read_band(band: Rect) -> None:
             scratch = np.empty((*small.shape, 3), np.uint8)
             for (column, row), jpeg in zip(band.points(), self._jpegs(self._numbers_in(band)), strict=True):
-                tile = Rect.cell(column, row, small.width, small.height)
+                tile = Rect.of_grid(column, row, small.width, small.height)
                 part = tile & rect
                 if _decodes(jpeg, scratch) if shrink == 1 else _decodes_small(jpeg, self.tile, scratch):
                     out[part.within(rect)] = scratch[part.within(tile)]

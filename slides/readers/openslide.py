@@ -126,7 +126,7 @@ class OpenSlideLevel:
                 raise damaged(self.path, error)
             lay_on_white(bgra, out[part.within(rect)])
 
-        spread(read_part, rect.cells(_READ_SIDE))
+        spread(read_part, rect.squares(_READ_SIDE))
 
 
 def lay_on_white(premultiplied_bgra: Rgb, out: Rgb) -> None:

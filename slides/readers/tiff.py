@@ -161,7 +161,7 @@ def _quickest(path: Path, level: TiffLevel, stack: ExitStack) -> Raster:
         return level
     # Here the tag RGB often stands over JPEG's usual YCbCr. One tile, decoded both ways, shows which it is.
     row, column = divmod(int(np.argmax(page.databytecounts)), page.chunked[1])
-    probe = Rect.cell(column, row, page.tilewidth, page.tilelength) & level.extent
+    probe = Rect.of_grid(column, row, page.tilewidth, page.tilelength) & level.extent
     ways = (JpegTiles(path, level, page, ycbcr=ycbcr) for ycbcr in (True, False))
     return next(
         (

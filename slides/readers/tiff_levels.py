@@ -52,7 +52,7 @@ class TiffLevel:
 
     def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
         def read_piece(place: tuple[int, int]) -> None:
-            piece = Rect.cell(*place, self.piece.width, self.piece.height)
+            piece = Rect.of_grid(*place, self.piece.width, self.piece.height)
             values = self._values(*place)
             part = piece & rect
             # A tile that was never scanned is white.
@@ -68,7 +68,7 @@ class TiffLevel:
         return np.vstack(found or [np.zeros((1, 4), np.uint8)])
 
     def _values(self, column: int, row: int) -> NDArray[Any] | None:
-        piece = Rect.cell(column, row, self.piece.width, self.piece.height) & self.extent
+        piece = Rect.of_grid(column, row, self.piece.width, self.piece.height) & self.extent
         first = row * self._grid.width + column
         planes = []
         with decoding(self._path):

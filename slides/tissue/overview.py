@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multivstain.geometry import Rect
-from multivstain.slides.output.mask import CELL
+from multivstain.slides.output.mask import MASK_SQUARE
 from multivstain.slides.raster import Mpp, Raster, Rgb, read_mirrored_into
 from multivstain.slides.resample import from_pyramid
 from multivstain.slides.tissue.flags import Flags
@@ -46,8 +46,8 @@ class Overview:
 
 def overview_of(levels: Sequence[Raster], extent: Rect, mpp: Mpp, spread: Spread, *, detailed: bool) -> Overview:
     """For an output that covers the slide with `extent` pixels of size `mpp`."""
-    raster = from_pyramid(levels, (mpp[0] * CELL / SAMPLES, mpp[1] * CELL / SAMPLES))
-    grid = extent.on_grid(CELL)
+    raster = from_pyramid(levels, (mpp[0] * MASK_SQUARE / SAMPLES, mpp[1] * MASK_SQUARE / SAMPLES))
+    grid = extent.on_grid(MASK_SQUARE)
     colour = np.empty((*grid.shape, 3), np.uint8)
     filled = np.zeros(grid.shape, bool)
     texture, blue_texture, lightest = np.empty((3, *grid.shape), np.uint8)
@@ -66,9 +66,9 @@ def overview_of(levels: Sequence[Raster], extent: Rect, mpp: Mpp, spread: Spread
             lightest[part.slices] = _over_squares(green, cv2.MORPH_DILATE)
             samples[part.scaled(SAMPLES).slices] = green
 
-    spread(measure, grid.cells(_CHUNK))
+    spread(measure, grid.squares(_CHUNK))
     details = (blue_texture, lightest, samples) if detailed else ()
-    return Overview(CELL * min(mpp), colour, texture, filled, *details)
+    return Overview(MASK_SQUARE * min(mpp), colour, texture, filled, *details)
 
 
 def _over_squares(plane: Levels, operation: int) -> Levels:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multivstain.geometry import Rect
-from multivstain.slides.output.mask import CELL, Mask
+from multivstain.slides.output.mask import MASK_SQUARE, Mask
 from multivstain.slides.raster import Mpp, Raster, Rgb
 from multivstain.slides.tissue.artefacts import find_folds, find_ink
 from multivstain.slides.tissue.flags import Flags, closed, grown, opened, parts_of, without_holes, without_islands
@@ -83,11 +83,11 @@ class Places:
     def at(self, points_um: NDArray[np.float64]) -> NDArray[np.uint8]:
         """The `Place` of each (x, y)."""
         last = np.array(self.kinds.shape[::-1]) - 1
-        columns, rows = (points_um / self._mpp // CELL).astype(np.intp).clip(0, last).T
+        columns, rows = (points_um / self._mpp // MASK_SQUARE).astype(np.intp).clip(0, last).T
         return np.asarray(self.kinds[rows, columns])
 
     def mm2_of(self, place: Place) -> float:
-        return float(np.count_nonzero(self.kinds == place) * CELL**2 * self._mpp[0] * self._mpp[1] / 1e6)
+        return float(np.count_nonzero(self.kinds == place) * MASK_SQUARE**2 * self._mpp[0] * self._mpp[1] / 1e6)
 
     def tissue_samples(self) -> Flags:
         """The tissue on a grid `SAMPLES` times as fine. At its edge, a sample counts if it is half as dark as it."""
@@ -105,13 +105,15 @@ class Places:
         """The (x, y) in µm of each square that is surely stained tissue, of any stain."""
         dyed = (self._evidence & self._tinted) if self._glass else ~(self._ink | self._unscanned)
         rows, columns = (dense if (dense := dyed & self._dense).any() else dyed).nonzero()
-        return np.asarray((np.column_stack([columns, rows]) + 0.5) * CELL * self._mpp)
+        return np.asarray((np.column_stack([columns, rows]) + 0.5) * MASK_SQUARE * self._mpp)
 
     def without_fill(self, raster: Raster) -> Raster:
         """A view of the same slide in which black fill is white, so that it sways nothing that reads beside it."""
         if not self._overview.filled.any():
             return raster
-        return _Unfilled(raster, grown(self._overview.filled, 1), (CELL * self._mpp[0], CELL * self._mpp[1]))
+        return _Unfilled(
+            raster, grown(self._overview.filled, 1), (MASK_SQUARE * self._mpp[0], MASK_SQUARE * self._mpp[1])
+        )
 
     def _unlike_glass(self) -> tuple[Flags, Flags]:
         if self._glass is None:

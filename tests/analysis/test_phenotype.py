@@ -77,7 +77,7 @@ def test_the_detector_finds_every_generated_nucleus_once(analysed):
 
 def test_unstained_and_ignored_areas_count_for_neither_cells_nor_area(analysed, tmp_path):
     mask = Mask.full(Rect.sized(SIDE, SIDE))
-    mask.cells[:, 64:] = False
+    mask.squares[:, 64:] = False
     ignored = annotation(box(0, 0, 4096, 2048), kind="Ignore*")
     (line,) = (result := analysed((3000, 3000, 3000), outlined(), ignored, stained={"mask": mask})).regions
     assert sum(line[f"{zone}_mm2"] for zone in ZONES) == pytest.approx(1.024**2)

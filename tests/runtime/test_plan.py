@@ -39,7 +39,7 @@ def test_exact_windows_lie_on_the_stride_grid_and_give_each_stained_pixel_once(m
 
 def test_windows_shrink_to_specks_in_opposite_corners():
     mask = Mask(Rect.sized(1024, 1024), np.zeros((64, 64), bool))
-    mask.cells[0, 0] = mask.cells[63, 63] = True
+    mask.squares[0, 0] = mask.squares[63, 63] = True
     (block,) = Layout.choose(GEOMETRY).blocks(mask)
     assert block.windows == (Rect(0, 0, 64, 64), Rect(960, 960, 1024, 1024))
 

@@ -65,7 +65,7 @@ def test_each_level_is_the_mean_of_the_one_below(tmp_path_factory, width, height
         markers=MARKERS[:2],
     )
     path = tmp_path_factory.mktemp("pyramid") / "a.ome.tif"
-    blocks = list(extent.cells(block_side))
+    blocks = list(extent.squares(block_side))
     random.shuffle(blocks)
     with PyramidWriter(
         path, Metadata(provenance, np.dtype(dtype), (1.0, 1.0), Mask.full(extent)), block_side=block_side
@@ -177,7 +177,7 @@ def test_other_programs_read_40_markers_from_beyond_4_gb(result_with_a_gap, biof
         pytest.skip("Viv needs Node")
     path, pixels = result_with_a_gap
     np.testing.assert_array_equal(
-        READERS[reader](path, 0, 39, Rect.cell(1, 1, 256, 256), tmp_path), pixels[39, 256:, 256:]
+        READERS[reader](path, 0, 39, Rect.of_grid(1, 1, 256, 256), tmp_path), pixels[39, 256:, 256:]
     )
     means = pixels[17].reshape(256, 2, 256, 2).mean(axis=(1, 3))
     assert np.abs(READERS[reader](path, 1, 17, Rect.sized(256, 256), tmp_path) - means).max() <= 0.5

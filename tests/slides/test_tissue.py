@@ -99,6 +99,6 @@ def test_real_slides_keep_all_that_is_dyed(data, name, most):
 def test_a_mask_counts_its_pixels_and_survives_as_text(width, height):
     extent = Rect.sized(width, height)
     mask = Mask(extent, np.random.default_rng(width).random(extent.on_grid(16).shape) < 0.5)
-    pixels = np.kron(mask.cells, np.ones((16, 16), bool))[:height, :width]
+    pixels = np.kron(mask.squares, np.ones((16, 16), bool))[:height, :width]
     assert mask.pixel_count == pixels.sum()
     np.testing.assert_array_equal(Mask.from_text(extent, mask.to_text()).pixels(extent), pixels)

@@ -9,6 +9,7 @@ from pathlib import Path
 from multivstain.card import Appearance, Colour, Marker
 from multivstain.errors import MvsError
 from multivstain.files import file_digest
+from multivstain.markers import position_of
 from multivstain.pairs import Pair
 from multivstain.runtime.cohort.listing import Entry
 from multivstain.runtime.model import Model
@@ -88,8 +89,7 @@ def with_lessons(
 
 
 def _check_can_teach(teacher: Model, data: Data) -> None:
-    known = {name.casefold() for name in teacher.markers}
-    if missing := [marker.name for marker in data.markers if marker.name.casefold() not in known]:
+    if missing := [marker.name for marker in data.markers if position_of(marker.name, teacher.markers) is None]:
         raise MvsError(
             f"The teacher has no marker {', '.join(missing)}; it has {', '.join(teacher.markers)}.\n"
             "Give pairs with its markers alone, or leave the pairs out."

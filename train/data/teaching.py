@@ -134,14 +134,14 @@ def _read(slide: Slide, field: Rect, mpp: float) -> Rgb:
 
 def _fields_of(mask: Mask) -> Iterator[Rect]:
     """Each is cut down to those of its pieces that hold tissue."""
-    for cell in mask.extent.cells(_FIELD):
+    for cell in mask.extent.squares(_FIELD):
         if pieces := list(_with_tissue(cell & mask.extent, _PIECE, mask)):
             lefts, tops, rights, bottoms = zip(*((p.left, p.top, p.right, p.bottom) for p in pieces), strict=True)
             yield Rect(min(lefts), min(tops), max(rights), max(bottoms))
 
 
 def _with_tissue(rect: Rect, side: int, mask: Mask) -> Iterator[Rect]:
-    for piece in (cell & rect for cell in rect.cells(side)):
+    for piece in (cell & rect for cell in rect.squares(side)):
         if min(piece.shape) >= _LEAST_SIDE and mask.touched_by(piece).mean() >= _LEAST_TISSUE:
             yield piece
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from multivstain.card import Geometry
+from multivstain.markers import position_of
 from multivstain.slides.pair_images import HE_MPP
 from multivstain.train.networks.backbones import Backbone
 from multivstain.train.networks.residual import Residual, geometry_of
@@ -60,8 +61,7 @@ def members_of(network: Network) -> list[Trainable]:
 @torch.no_grad()
 def inherit(network: Trainable, names: Sequence[str], parent: Network, its_names: Sequence[str]) -> None:
     """Take over the weights of `parent`. A marker keeps its output layer by name; a new marker keeps its own."""
-    known = [name.casefold() for name in its_names]
-    rows = {row: known.index(name.casefold()) for row, name in enumerate(names) if name.casefold() in known}
+    rows = {row: its_row for row, name in enumerate(names) if (its_row := position_of(name, its_names)) is not None}
     if isinstance(parent, Stack):
         row, index = next(iter(rows.items()), (None, 0))
         parent = members_of(parent)[index]

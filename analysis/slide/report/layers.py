@@ -29,7 +29,7 @@ def tile_levels(stain: Stained, he: Sequence[Raster], found: Findings, spread: S
     for index, pixels in enumerate(stain.levels):
         extent = Rect.sized(*pixels.shape[:0:-1])
         is_last = index == len(stain.levels) - 1
-        rects = [cell & extent for cell in extent.cells(_TILE)]
+        rects = [cell & extent for cell in extent.squares(_TILE)]
         is_overview = is_last or max(extent.shape) <= 2 * _TILE
         stained = [rect for rect in rects if is_overview or stain.mask.touched_by(rect.scaled(2**index)).any()]
         # Glass takes time to encode, but next to no space.
