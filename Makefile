@@ -9,7 +9,7 @@ demo: $(VENV)/base-installed
 	$(BIN)/mvs-demo --overwrite
 
 test: $(VENV)/dev-installed
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # mypy and import-linter need the folders laid out as the one package that they become.
 lint: $(VENV)/dev-installed
