@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from multivstain.errors import MvsError, check_choice
-from multivstain.geometry import Rect
+from multivstain.geometry import Rect, round_up
 from multivstain.markers import position_of
 from multivstain.runtime.backends import choice
 from multivstain.runtime.backends.interface import Request
@@ -19,6 +19,8 @@ from multivstain.runtime.stitch import lanes_give_uint8
 from multivstain.slides.output.metadata import FULL_SCALE
 
 _MOST_DEVICES = 16
+# In output pixels. Unless context is wide, a larger window saves a CPU less than it costs to check and to hold.
+_MOST_CPU_STEP = 1024
 # An image is cut into at least this many windows, down to a side in output pixels at which context dominates.
 _FEWEST_WINDOWS = 3
 _LEAST_STEP = 256
@@ -64,6 +66,8 @@ class Setup:
         step = self.layout.step
         stride = self.layout.stride
         if self.tile_is_free and not self.has_gpu:
+            if self.layout.geometry.context <= _MOST_CPU_STEP // 2:
+                step = min(step, round_up(_MOST_CPU_STEP, stride))
             while extent.area < _FEWEST_WINDOWS * step**2 and step > _LEAST_STEP and step % (2 * stride) == 0:
                 step //= 2
         return replace(self, layout=replace(self.layout, step=step))
