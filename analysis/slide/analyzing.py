@@ -14,14 +14,15 @@ from multivstain.analysis.slide.gating import Gates, read_gates
 from multivstain.analysis.slide.he_pass import SQUARE_UM
 from multivstain.analysis.slide.regions import Line
 from multivstain.analysis.slide.report.page import write_report
-from multivstain.analysis.slide.report.viewer import composites
-from multivstain.analysis.slide.results import find
+from multivstain.analysis.slide.report.viewer import Composite, composites
+from multivstain.analysis.slide.results import Results, find_results
 from multivstain.errors import MvsError, check_choice
 from multivstain.files import PathLike, file_digest
 from multivstain.runtime.model import Model, load_model
 from multivstain.slides.multiplex import write_multiplex
 from multivstain.slides.output.metadata import Provenance
-from multivstain.slides.output.reader import open_stained
+from multivstain.slides.output.reader import Stained, open_stained
+from multivstain.slides.raster import Mpp
 from multivstain.slides.slide import Slide
 from multivstain.staging import staged
 from multivstain.tables import write_table
@@ -30,7 +31,11 @@ from multivstain.workers import Workers
 SUMMARY = "summary.json"
 REGIONS = "regions.csv"
 ANNDATA = "cells.h5ad"
-FILES = (SUMMARY, REGIONS, ANNDATA, "cells.csv", "cells.geojson", "trust.ome.tif", "report.html")
+_CSV = "cells.csv"
+_GEOJSON = "cells.geojson"
+_TRUST_MAP = "trust.ome.tif"
+_REPORT = "report.html"
+FILES = (SUMMARY, REGIONS, ANNDATA, _CSV, _GEOJSON, _TRUST_MAP, _REPORT)
 
 
 @dataclass(frozen=True)
@@ -72,78 +77,117 @@ def analyze(
     started = time.perf_counter()
     folder = Path(out)
     check_choice("frame", frame or "he", ["he", "stain"])
-    drawn, given, rules = (Path(path) if path else None for path in (annotations, nuclei, gates))
+    annotations_file = Path(annotations) if annotations else None
+    nuclei_file = Path(nuclei) if nuclei else None
+    gates_file = Path(gates) if gates else None
     with open_stained(stain) as stained:
-        made = _with_figures_of(model, stained.metadata.provenance, stain)
-        chosen = read_gates(rules, stained.markers, made.validation.get("threshold", {}))
+        provenance = _with_figures_of(model, stained.metadata.provenance, stain)
+        chosen_gates = read_gates(gates_file, stained.markers, provenance.validation.get("threshold", {}))
         shown = composites(stained.markers, stained.colours, composite)
-        with Slide(Path(he), mpp=made.options.get("mpp"), colour=made.colour) as slide, Workers() as workers:
-            if not any(slide.fingerprint(file) == made.source_fingerprint for file in slide.files):
-                raise MvsError(f"{stain} was not made from {he}.\nGive the very file that mvs-run stained.")
-            if not made.is_of(slide.bounds):
-                raise MvsError(f"{stain} shows another part of {he} than QuPath does.\nStain the slide again.")
-            files = [file_digest(path) if path and path.is_file() else None for path in (drawn, given)]
-            asked = msgspec.json.encode([made, stained.mask.to_text(), chosen, shown, frame, files, __version__])
-            digest = hashlib.sha256(asked).hexdigest()[:16]
+        with (
+            Slide(Path(he), mpp=provenance.options.get("mpp"), colour=provenance.colour) as slide,
+            Workers() as workers,
+        ):
+            _check_is_stain_of(slide, provenance, stain, he)
+            file_digests = [_digest_of_file(annotations_file), _digest_of_file(nuclei_file)]
+            digest = _digest_of(provenance, stained.mask.to_text(), chosen_gates, shown, frame, file_digests)
             if skip_finished and (earlier := _finished(folder, digest)):
                 return earlier
-            inputs = [Path(stain), *slide.files, *filter(None, (drawn, given, rules))]
-            mpp = stained.metadata.mpp if frame == "stain" else slide.mpp
+            inputs = [Path(stain), *slide.files, *filter(None, (annotations_file, nuclei_file, gates_file))]
+            geojson_mpp = stained.metadata.mpp if frame == "stain" else slide.mpp
             with staged(folder, FILES, overwrite=overwrite, inputs=inputs) as scratch:
-                found = find(
+                results = find_results(
                     stained,
                     slide,
-                    made,
-                    chosen,
+                    provenance,
+                    chosen_gates,
                     workers,
-                    annotations=drawn,
-                    nuclei=given,
-                    geojson_mpp=mpp if frame else None,
+                    annotations=annotations_file,
+                    nuclei=nuclei_file,
+                    geojson_mpp=geojson_mpp if frame else None,
                     progress=progress,
                 )
-                # These hold Python's lock, and the report's pictures mostly do not.
-                report = workers.in_background(
-                    lambda: write_report(
-                        scratch / "report.html", found, stained, slide.levels, shown, workers.spread("report")
-                    )
-                )
-                write_csv(scratch / "cells.csv", found)
-                write_anndata(scratch / ANNDATA, found)
-                write_geojson(scratch / "cells.geojson", found, mpp)
-                write_table(scratch / REGIONS, lines := found.regions.lines)
-                if made.appearance:
-                    write_multiplex(scratch / "trust.ome.tif", found.survey.unlikeness[None], ["unlikeness"], SQUARE_UM)
-                report.result()
+                _write_results(scratch, results, stained, slide, shown, geojson_mpp, workers)
                 slide.check_unchanged()
-                result = Analysis(
+                analysis = Analysis(
                     folder=str(folder),
-                    cells=len(found.centres),
-                    phenotype=str(lines[0]["phenotype"]),
-                    regions=lines,
-                    gates=chosen,
-                    notes=found.notes,
-                    markers=found.markers,
-                    model_hash=made.model_hash,
+                    cells=len(results.centres),
+                    phenotype=str(results.regions.lines[0]["phenotype"]),
+                    regions=results.regions.lines,
+                    gates=chosen_gates,
+                    notes=results.notes,
+                    markers=results.markers,
+                    model_hash=provenance.model_hash,
                     digest=digest,
                     seconds=time.perf_counter() - started,
                 )
-                # A folder's name may be a patient's.
-                (scratch / SUMMARY).write_bytes(msgspec.json.format(msgspec.json.encode(replace(result, folder="."))))
-    return result
+                _write_summary(scratch / SUMMARY, analysis)
+    return analysis
 
 
-def _with_figures_of(model: PathLike | Model | None, made: Provenance, stain: PathLike) -> Provenance:
+def _with_figures_of(model: PathLike | Model | None, provenance: Provenance, stain: PathLike) -> Provenance:
+    """The stain's provenance, with the figures that its model's card has now."""
     if model is None:
-        return made
-    if (loaded := load_model(model)).hash != made.model_hash:
+        return provenance
+    loaded = load_model(model)
+    if loaded.hash != provenance.model_hash:
         raise MvsError(f"{stain} was not made by {loaded.path}.\nGive that model, or leave out --model.")
-    return msgspec.structs.replace(made, validation=loaded.card.validation, appearance=loaded.card.appearance)
+    return msgspec.structs.replace(provenance, validation=loaded.card.validation, appearance=loaded.card.appearance)
+
+
+def _check_is_stain_of(slide: Slide, provenance: Provenance, stain: PathLike, he: PathLike) -> None:
+    if not any(slide.fingerprint(file) == provenance.source_fingerprint for file in slide.files):
+        raise MvsError(f"{stain} was not made from {he}.\nGive the very file that mvs-run stained.")
+    if not provenance.is_of(slide.bounds):
+        raise MvsError(f"{stain} shows another part of {he} than QuPath does.\nStain the slide again.")
+
+
+def _digest_of_file(path: Path | None) -> str | None:
+    return file_digest(path) if path and path.is_file() else None
+
+
+def _digest_of(*inputs: object) -> str:
+    """Another release gives another digest, because it may find other results."""
+    encoded = msgspec.json.encode([*inputs, __version__])
+    return hashlib.sha256(encoded).hexdigest()[:16]
 
 
 def _finished(folder: Path, digest: str) -> Analysis | None:
+    """The analysis in `folder`, if it had the same inputs and all its files are there."""
     try:
         earlier = msgspec.json.decode((folder / SUMMARY).read_bytes(), type=Analysis)
     except (OSError, msgspec.DecodeError):
         return None
-    is_whole = all((folder / name).exists() for name in FILES if not name.startswith("trust"))
-    return replace(earlier, folder=str(folder), seconds=0) if earlier.digest == digest and is_whole else None
+    # Not every model gives a trust map.
+    is_whole = all((folder / name).exists() for name in FILES if name != _TRUST_MAP)
+    if earlier.digest != digest or not is_whole:
+        return None
+    return replace(earlier, folder=str(folder), seconds=0)
+
+
+def _write_results(
+    folder: Path,
+    results: Results,
+    stain: Stained,
+    he: Slide,
+    shown: Sequence[Composite],
+    geojson_mpp: Mpp,
+    workers: Workers,
+) -> None:
+    # Writing the cells holds Python's lock, and drawing the report's pictures mostly does not, so they can overlap.
+    report = workers.in_background(
+        lambda: write_report(folder / _REPORT, results, stain, he.levels, shown, workers.spread("report"))
+    )
+    write_csv(folder / _CSV, results)
+    write_anndata(folder / ANNDATA, results)
+    write_geojson(folder / _GEOJSON, results, geojson_mpp)
+    write_table(folder / REGIONS, results.regions.lines)
+    if results.provenance.appearance:
+        write_multiplex(folder / _TRUST_MAP, results.he_pass.unlikeness[None], ["unlikeness"], SQUARE_UM)
+    report.result()
+
+
+def _write_summary(path: Path, analysis: Analysis) -> None:
+    # A folder's name may be a patient's.
+    anonymous = replace(analysis, folder=".")
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(anonymous)))

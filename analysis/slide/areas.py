@@ -20,9 +20,11 @@ TUMOUR, MARGIN, STROMA = range(3)
 
 _FINEST_UM = 4
 _MOST_SQUARES = 40e6
-# Tumour cells up to twice the first apart form one area. Its strands and islands must exceed the others.
+# Tumour cells up to twice this far apart form one area.
 _JOINED_UM = 40
+# A strand of tumour that is under twice this wide is dropped.
 _STRAND_UM = 16
+# A smaller island of tumour is dropped, and a smaller hole in it is filled.
 _ISLAND_UM2 = 10_000
 
 
@@ -35,12 +37,13 @@ class Grid:
 
     @classmethod
     def over(cls, stain: Metadata) -> "Grid":
-        width, height = stain.mask.extent.width * stain.mpp[0], stain.mask.extent.height * stain.mpp[1]
-        side = max(_FINEST_UM, math.ceil(math.sqrt(width * height / _MOST_SQUARES)))
-        return cls(Rect.sized(math.ceil(width / side), math.ceil(height / side)), side)
+        width_um = stain.mask.extent.width * stain.mpp[0]
+        height_um = stain.mask.extent.height * stain.mpp[1]
+        side_um = max(_FINEST_UM, math.ceil(math.sqrt(width_um * height_um / _MOST_SQUARES)))
+        return cls(Rect.sized(math.ceil(width_um / side_um), math.ceil(height_um / side_um)), side_um)
 
     def squares_of(self, centres: Points) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """Rows and columns."""
+        """The row and the column of the square that holds each centre."""
         x, y = (centres // self.side_um).astype(np.intp).T
         return y.clip(max=self.extent.height - 1), x.clip(max=self.extent.width - 1)
 
@@ -50,9 +53,10 @@ class Grid:
         return flags
 
     def middles(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """In µm: x as a row, and y as a column."""
-        y, x = ((np.arange(side) + 0.5) * self.side_um for side in self.extent.shape)
-        return x, y[:, None]
+        """The squares' middles in µm: x as a row, and y as a column."""
+        x_um = (np.arange(self.extent.width) + 0.5) * self.side_um
+        y_um = (np.arange(self.extent.height) + 0.5) * self.side_um
+        return x_um, y_um[:, None]
 
     def within(self, flags: Flags, um: float) -> Flags:
         """The squares that are at most that far from a flagged one."""
@@ -65,14 +69,18 @@ class Grid:
 def counted_area(grid: Grid, stain: Metadata, tissue: Flags, ignored: Outline | None) -> Flags:
     """The tissue that was stained, less what is ignored. `tissue` has `SAMPLES` flags along each square of the mask."""
     x_um, y_um = grid.middles()
-    x, y = (x_um / stain.mpp[0]).astype(int), (y_um[:, 0] / stain.mpp[1]).astype(int)
+    x_px = (x_um / stain.mpp[0]).astype(int)
+    y_px = (y_um[:, 0] / stain.mpp[1]).astype(int)
     height, width = stain.mask.extent.shape
 
-    def sampled(flags: Flags, pixels: int) -> Flags:
-        return np.asarray(flags[y.clip(max=height - 1) // pixels][:, x.clip(max=width - 1) // pixels])
+    def sampled(flags: Flags, side_px: int) -> Flags:
+        rows = y_px.clip(max=height - 1) // side_px
+        columns = x_px.clip(max=width - 1) // side_px
+        return np.asarray(flags[rows][:, columns])
 
     area: Flags = sampled(tissue, MASK_SQUARE // SAMPLES) & sampled(stain.mask.squares, MASK_SQUARE)
-    area[y >= height] = area[:, x >= width] = False
+    area[y_px >= height] = False
+    area[:, x_px >= width] = False
     if stain.mask.outline:
         area &= stain.mask.outline.scaled(*stain.mpp).flags(grid.extent, grid.side_um)
     if ignored:
@@ -82,16 +90,21 @@ def counted_area(grid: Grid, stain: Metadata, tissue: Flags, ignored: Outline | 
 
 def tumour_around(grid: Grid, tumour_cells: Points) -> Flags:
     """Its edge runs through the outermost cells. A wider one would count the T cells that are kept outside."""
-    margin = math.ceil(2 * _JOINED_UM / grid.side_um)
-    seeds = grid.holding(tumour_cells)
-    closed = ~grid.within(~grid.within(np.pad(seeds, margin), _JOINED_UM), _JOINED_UM)
-    least = _ISLAND_UM2 / grid.side_um**2
-    filled = ~without_islands(~closed, least)
-    opened = grid.within(~grid.within(~filled, _STRAND_UM), _STRAND_UM)
-    return without_islands(opened[margin:-margin, margin:-margin], least)
+    padding = math.ceil(2 * _JOINED_UM / grid.side_um)
+    least_squares = _ISLAND_UM2 / grid.side_um**2
+
+    def shrunk(flags: Flags, um: float) -> Flags:
+        return ~grid.within(~flags, um)
+
+    seeds = np.pad(grid.holding(tumour_cells), padding)
+    joined = shrunk(grid.within(seeds, _JOINED_UM), _JOINED_UM)
+    filled = ~without_islands(~joined, least_squares)
+    without_strands = grid.within(shrunk(filled, _STRAND_UM), _STRAND_UM)
+    return without_islands(without_strands[padding:-padding, padding:-padding], least_squares)
 
 
 def compartments(grid: Grid, tumour: Flags, margin_um: float) -> NDArray[np.uint8]:
+    """Each square's index among `COMPARTMENTS`."""
     codes = np.full(tumour.shape, STROMA, np.uint8)
     codes[grid.within(tumour, margin_um)] = MARGIN
     codes[tumour] = TUMOUR

@@ -18,7 +18,7 @@ from multivstain.staging import is_as_written, staged
 from multivstain.tables import Row, plain_name, read_table, write_table
 
 _COLUMNS = {"stain": ("stained", "output"), "he": ("slide",), "annotations": ("annotation",), "nuclei": ("cells",)}
-_OF_A_RUN = ("state", "seconds", "reason")
+_COLUMNS_OF_A_RUN = ("state", "seconds", "reason")
 _SLIDES = "slides"
 
 log = logging.getLogger(__name__)
@@ -50,47 +50,57 @@ def analyze_cohort(table: PathLike, out: PathLike, *, overwrite: bool = False, *
         slides: dict[str, Analysis] = {}
         failed: dict[str, str] = {}
         for index, (name, row) in enumerate(rows.items(), 1):
+            first = next(iter(slides.values()), None)
             try:
-                slides[name] = _analysed(
-                    row, folder / _SLIDES / name, next(iter(slides.values()), None), overwrite, options
-                )
+                slides[name] = _analysed(row, folder / _SLIDES / name, first, overwrite, options)
+                state = "analysed" if slides[name].seconds else "skipped"
             except Exception as error:  # Not even a fault of ours may cost the other slides.
                 failed[name] = in_words(error, row.text("stain"))
-            state = "failed" if name in failed else "analysed" if slides[name].seconds else "skipped"
+                state = "failed"
             log.info("[%d/%d] %s: %s", index, len(rows), name, state)
         # Joint files without a slide that they had would pass for the whole cohort.
-        kept = (folder / REGIONS).exists() and any((folder / _SLIDES / name / SUMMARY).exists() for name in failed)
+        has_lost_a_slide = any((folder / _SLIDES / name / SUMMARY).exists() for name in failed)
+        kept = has_lost_a_slide and (folder / REGIONS).exists()
         if not kept:
-            with staged(folder, (REGIONS, ANNDATA), overwrite=True, inputs=[]) as scratch:
-                write_table(
-                    scratch / REGIONS, _lines(rows, slides, failed), ["slide", "patient", "region", "phenotype"]
-                )
-                if slides:
-                    join_anndata(scratch / ANNDATA, slides, {name: row.text("patient") for name, row in rows.items()})
-    return Cohort(folder / REGIONS, folder / ANNDATA if (folder / ANNDATA).exists() else None, slides, failed, kept)
+            _write_joint_files(folder, rows, slides, failed)
+    anndata = folder / ANNDATA if (folder / ANNDATA).exists() else None
+    return Cohort(folder / REGIONS, anndata, slides, failed, kept)
+
+
+def _write_joint_files(
+    folder: Path, rows: Mapping[str, Row], slides: Mapping[str, Analysis], failed: Mapping[str, str]
+) -> None:
+    with staged(folder, (REGIONS, ANNDATA), overwrite=True, inputs=[]) as scratch:
+        write_table(scratch / REGIONS, _lines(rows, slides, failed), ["slide", "patient", "region", "phenotype"])
+        if slides:
+            patients = {name: row.text("patient") for name, row in rows.items()}
+            join_anndata(scratch / ANNDATA, slides, patients)
 
 
 def _rows(table: Path) -> dict[str, Row]:
+    """The table's rows, by a name for each slide that no other has."""
     rows = read_table(table, required=("stain", "he"), aliases=_COLUMNS)
-    if not (rows := [row for row in rows if row.text("state").casefold() != PASSED_OVER]):
+    rows = [row for row in rows if row.text("state").casefold() != PASSED_OVER]
+    if not rows:
         raise MvsError(f"{table} lists no slide.\nAdd a line for each stain.")
     by_stain: dict[str, Row] = {}
     for row in rows:
-        if (first := by_stain.setdefault(str(row.path("stain").resolve()), row)) is not row:
+        first = by_stain.setdefault(str(row.path("stain").resolve()), row)
+        if first is not row:
             raise row.error(f"the stain is on line {first.line} too, and would count twice.\nRemove one.")
     names = distinct_names({key: row.path("stain") for key, row in by_stain.items()})
     return {names[key]: row for key, row in by_stain.items()}
 
 
 def _analysed(row: Row, folder: Path, first: Analysis | None, overwrite: bool, options: Mapping[str, Any]) -> Analysis:
+    """One row's analysis. It must be of the same model and markers as the `first` that succeeded."""
     # In the summary of mvs-run, such a line's file is absent, or is not the stain that was asked for.
     if is_line_of_summary(row) and row.text("state").casefold() not in ("stained", "skipped"):
         raise row.error(f"{row.text('he')} is {row.text('state')}.\nStain it first.")
-    own = {column: row.file(column) for column in ("annotations", "nuclei") if row.text(column)}
+    own_files = {column: row.file(column) for column in ("annotations", "nuclei") if row.text(column)}
+    options = {**options, **own_files}
     try:
-        result = analyze(
-            row.file("stain"), row.path("he"), folder, overwrite=overwrite, skip_finished=True, **{**options, **own}
-        )
+        result = analyze(row.file("stain"), row.path("he"), folder, overwrite=overwrite, skip_finished=True, **options)
     except ExistsError as error:
         raise MvsError(
             f"The analysis of {folder.name} is stale: it had other inputs or options.\nPass --overwrite to replace it."
@@ -106,22 +116,31 @@ def _lines(
     rows: Mapping[str, Row], slides: Mapping[str, Analysis], failed: Mapping[str, str]
 ) -> Sequence[dict[str, Any]]:
     """The table's own further columns are carried along. One that is named like ours gets the prefix table_."""
-    found = {name: each.regions for name, each in slides.items()}
-    found |= {
-        name: [{"phenotype": "failed", "reason": _without_folders(text, rows[name])}] for name, text in failed.items()
-    }
-    ours = {"slide", "region", *(plain_name(key) for lines in found.values() for key in lines[0])}
+    lines_by_slide = {name: analysis.regions for name, analysis in slides.items()}
+    for name, reason in failed.items():
+        lines_by_slide[name] = [{"phenotype": "failed", "reason": _without_folders(reason, rows[name])}]
+    our_columns = {"slide", "region"}
+    for slide_lines in lines_by_slide.values():
+        our_columns.update(map(plain_name, slide_lines[0]))
     lines = []
     for name, row in rows.items():
-        used = ("patient", *_COLUMNS, *(_OF_A_RUN if is_line_of_summary(row) else ()))
-        own = {f"table_{key}" if key in ours else key: text for key, text in row.cells.items() if key not in used}
-        lines += [{"slide": name, "patient": row.text("patient")} | line | own for line in found[name]]
+        identity = {"slide": name, "patient": row.text("patient")}
+        further = _further_columns(row, our_columns)
+        lines += [identity | line | further for line in lines_by_slide[name]]
     return lines
+
+
+def _further_columns(row: Row, our_columns: set[str]) -> dict[str, str]:
+    used = ["patient", *_COLUMNS]
+    if is_line_of_summary(row):
+        used += _COLUMNS_OF_A_RUN
+    return {f"table_{key}" if key in our_columns else key: text for key, text in row.cells.items() if key not in used}
 
 
 def _without_folders(reason: str, row: Row) -> str:
     """On one line. The table is handed on, and a folder's name may be a patient's."""
-    folders = {row.table.parent, *(row.path(column).parent for column in _COLUMNS if row.text(column))} - {Path()}
+    files = [row.table, *(row.path(column) for column in _COLUMNS if row.text(column))]
+    folders = {file.parent for file in files} - {Path()}
     for folder in sorted(map(str, folders), key=len, reverse=True):
         reason = reason.replace(folder + os.sep, "")
     return " ".join(reason.splitlines())

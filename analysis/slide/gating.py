@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from multivstain.errors import MvsError
-from multivstain.markers import lineage_of, plain_marker
+from multivstain.markers import lineage_of, position_of
 from multivstain.toml import as_struct, plain_keys, read_toml
 
 OTHER = "other"
@@ -23,6 +23,8 @@ Names = tuple[str, ...]
 
 # People copy a threshold to two decimals.
 _SAME_THRESHOLD = 0.005
+_SPELLINGS_OF_TUMOUR = (TUMOUR, "tumor")
+_DEFAULTS = Path(__file__).parent / "gates"
 
 
 class Rule(Struct, frozen=True, forbid_unknown_fields=True):
@@ -42,20 +44,22 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def lineages(self) -> set[str]:
-        """Those that every cell which fits it shows."""
+        """The lineages that every cell which fits this rule shows."""
+        shown = set(map(lineage_of, self.positive))
         of_any = set(map(lineage_of, self.any))
-        found = set(map(lineage_of, self.positive)) | (of_any if len(of_any) == 1 else set())
-        return {lineage for lineage in found if lineage}
+        if len(of_any) == 1:
+            shown |= of_any
+        return {lineage for lineage in shown if lineage}
 
     def rules_out(self, name: str) -> bool:
-        return name.casefold() in map(str.casefold, self.excludes)
+        return _is_among(name, self.excludes)
 
 
 class Criteria(Struct, frozen=True, forbid_unknown_fields=True):
     """The types that count as T cells and as tumour, and the settings of the call."""
 
     t_cells: Names = ()
-    tumour: Names = ("tumour", "tumor")
+    tumour: Names = _SPELLINGS_OF_TUMOUR
     margin_um: Annotated[float, Meta(gt=0, le=5000)] = 500
     hot_per_mm2: Annotated[float, Meta(gt=0, le=1e5)] = 200
     excluded_per_mm2: Annotated[float, Meta(gt=0, le=1e5)] = 300
@@ -79,41 +83,52 @@ class Gates:
 
     @property
     def types(self) -> list[str]:
-        """Those of the rules come first, and those of unsure cells last."""
+        """Every type that a cell can get. Those of the rules come first, and those of unsure cells last."""
         by_annotation = [TUMOUR] if EPITHELIAL in self.rules and not self._has_rule_for_tumour else []
         return list(dict.fromkeys([*self.rules, *by_annotation, OTHER, *self.rivals]))
 
     @property
     def rivals(self) -> dict[str, tuple[int, int]]:
         """Each pair of types that exclude each other, by the type of a cell that fits both."""
-        names = list(self.rules)
-        pairs = (pair for pair in combinations(range(len(names)), 2) if self._exclude(*(names[i] for i in pair)))
-        return {f"unsure: {names[first]} or {names[second]}": (first, second) for first, second in pairs}
+        return {
+            f"unsure: {first} or {second}": (first_code, second_code)
+            for (first_code, first), (second_code, second) in combinations(enumerate(self.rules), 2)
+            if self._exclude_each_other(first, second)
+        }
 
     def codes_of(self, names: Sequence[str]) -> list[int]:
-        return [code for code, name in enumerate(self.types) if name.casefold() in map(str.casefold, names)]
+        """A type's code is its index among `types`."""
+        return [code for code, name in enumerate(self.types) if _is_among(name, names)]
 
     def sure_and_possible(self, names: Sequence[str]) -> tuple[list[int], list[int]]:
         """The codes of cells that are of one of these types for sure, and of those that at least may be."""
         codes = self.codes_of(names)
-        types = self.types
-        fitting = {types.index(name): len(set(pair) & set(codes)) for name, pair in self.rivals.items()}
-        sure, possible = ([code for code, count in fitting.items() if count >= least] for least in (2, 1))
-        return codes + sure, codes + possible
+        sure = list(codes)
+        possible = list(codes)
+        for name, (first, second) in self.rivals.items():
+            if first in codes and second in codes:
+                sure.append(self.types.index(name))
+            if first in codes or second in codes:
+                possible.append(self.types.index(name))
+        return sure, possible
 
     def markers_of(self, names: Sequence[str]) -> list[str]:
-        rules = [rule for name, rule in self.rules.items() if name.casefold() in map(str.casefold, names)]
+        """The markers that the rules of these types use, each once."""
+        rules = [rule for name, rule in self.rules.items() if _is_among(name, names)]
         return list(dict.fromkeys(marker for rule in rules for marker in rule.markers))
 
     def apply(self, means: NDArray[np.float32], markers: Sequence[str]) -> NDArray[np.int16]:
         """Each cell's index among `types`: the first that it fits, unless it also fits one which excludes that."""
 
         def above(names: Names) -> NDArray[np.bool_]:
-            return means[:, [markers.index(name) for name in names]] > [self.thresholds[name] for name in names]
+            columns = [markers.index(name) for name in names]
+            return means[:, columns] > [self.thresholds[name] for name in names]
 
         def fitting(rule: Rule) -> NDArray[np.bool_]:
             fits = above(rule.positive).all(axis=1) & ~above(rule.negative).any(axis=1)
-            return np.asarray(fits & above(rule.any).any(axis=1) if rule.any else fits)
+            if rule.any:
+                fits &= above(rule.any).any(axis=1)
+            return np.asarray(fits)
 
         types = self.types
         fits = list(map(fitting, self.rules.values()))
@@ -129,72 +144,127 @@ class Gates:
         if EPITHELIAL not in self.rules:
             return codes
         is_tumour = outlined & (codes == self.types.index(EPITHELIAL))
-        return np.where(is_tumour, self.codes_of([TUMOUR, "tumor"])[0], codes).astype(np.int16)
+        return np.where(is_tumour, self.codes_of(_SPELLINGS_OF_TUMOUR)[0], codes).astype(np.int16)
 
     @property
     def _has_rule_for_tumour(self) -> bool:
-        return any(name.casefold() in (TUMOUR, "tumor") for name in self.rules)
+        return any(_is_among(name, _SPELLINGS_OF_TUMOUR) for name in self.rules)
 
-    def _exclude(self, first: str, second: str) -> bool:
-        one, other = self.rules[first], self.rules[second]
-        is_stated = one.rules_out(second) or other.rules_out(first)
-        return is_stated or (bool(one.lineages and other.lineages) and not one.lineages & other.lineages)
+    def _exclude_each_other(self, first: str, second: str) -> bool:
+        one = self.rules[first]
+        other = self.rules[second]
+        if one.rules_out(second) or other.rules_out(first):
+            return True
+        return bool(one.lineages and other.lineages) and one.lineages.isdisjoint(other.lineages)
 
 
 def read_gates(path: Path | None, markers: Sequence[str], fitted: Mapping[str, float]) -> Gates:
     """Each table of the user's file replaces or adds to the defaults. `fitted` has the card's thresholds."""
-    spelt = {plain_marker(name): name for name in markers}
     source = str(path)
-    default = as_struct(
-        read_toml(Path(__file__).parent / f"gates/{'cd8' if 'cd8a' in spelt else 'cd3'}.toml"), _File, source=""
-    )
+    default_name = "cd8.toml" if _has_marker("CD8a", markers) else "cd3.toml"
+    default = as_struct(read_toml(_DEFAULTS / default_name), _File, source="")
     own = as_struct(read_toml(path), _File, source=source) if path else _File()
-
     if path and own == _File():
         raise MvsError(f"{path} sets nothing.\nAdd [thresholds], [types] or [phenotype].")
 
-    def known(name: str) -> str:
-        if plain_marker(name) not in spelt:
-            raise MvsError(f"{path} names {name}, which the stain lacks.\nChoose from {', '.join(markers)}.")
-        return name if name in markers else spelt[plain_marker(name)]
-
-    given = {known(name): value for name, value in own.thresholds.items()}
+    given = {_as_in_stain(name, markers, source): value for name, value in own.thresholds.items()}
     thresholds = {name: fitted[name] for name in markers if name in fitted} | given
     # A threshold that was copied from the card is still the card's, and has only the card's figures behind it.
     changed = [name for name, value in given.items() if abs(value - fitted.get(name, math.inf)) > _SAME_THRESHOLD]
-    rules = {}
-    notes = []
-    for name, fields in (own.types or default.types).items():
-        listed = {key: [v] if isinstance(v, str) else v for key, v in plain_keys(fields, source).items()}
-        rule = as_struct(listed, Rule, source=f"{path}, type {name}")
-        if own.types:
-            positive, some, negative = (tuple(map(known, part)) for part in (rule.positive, rule.any, rule.negative))
-            rules[name] = _checked(Rule(positive, some, negative, rule.excludes), name, thresholds, source)
-        elif usable := _usable(rule, {plain_marker(marker): marker for marker in thresholds}):
-            rules[name] = usable
-        elif name not in (TUMOUR, EPITHELIAL) or any(plain_marker(marker) in spelt for marker in rule.markers):
-            notes.append(f"No cell is typed {name}: that needs a stain and a threshold for {', '.join(rule.markers)}.")
-    chosen = plain_keys(own.phenotype, source)
-    chosen = {
-        k.replace("tumor", "tumour"): [v] if k in ("t_cells", "tumour", "tumor") and isinstance(v, str) else v
-        for k, v in chosen.items()
-    }
-    gates = Gates(
-        rules, thresholds, as_struct(default.phenotype | chosen, Criteria, source=source), (*changed, *chosen), notes
-    )
-    excluded = (name for rule in rules.values() for name in rule.excludes)
-    for name in (*chosen.get("t_cells", ()), *chosen.get("tumour", ()), *excluded):
+
+    notes: list[str] = []
+    if own.types:
+        rules = _own_rules(own, markers, thresholds, source)
+    else:
+        rules, notes = _default_rules(default, markers, thresholds)
+    settings = _phenotype_settings(own, source)
+    criteria = as_struct(default.phenotype | settings, Criteria, source=source)
+    gates = Gates(rules, thresholds, criteria, (*changed, *settings), notes)
+
+    excluded = [name for rule in rules.values() for name in rule.excludes]
+    for name in (*settings.get("t_cells", ()), *settings.get("tumour", ()), *excluded):
         if not gates.codes_of([name]):
             raise MvsError(f"{path} names the type {name}, and has no rule for it.\nChoose from {', '.join(rules)}.")
     return gates
 
 
-def _usable(rule: Rule, gated: Mapping[str, str]) -> Rule | None:
-    """A default rule, on those of its markers that have a threshold."""
-    positive, some = (
-        tuple(gated[plain_marker(n)] for n in names if plain_marker(n) in gated) for names in (rule.positive, rule.any)
-    )
-    return Rule(positive, some) if len(positive) == len(rule.positive) and (some or not rule.any) else None
+def _is_among(type_name: str, names: Sequence[str]) -> bool:
+    return type_name.casefold() in map(str.casefold, names)
+
+
+def _has_marker(name: str, markers: Sequence[str]) -> bool:
+    return position_of(name, markers) is not None
+
+
+def _as_in_stain(name: str, markers: Sequence[str], source: str) -> str:
+    position = position_of(name, markers)
+    if position is None:
+        raise MvsError(f"{source} names {name}, which the stain lacks.\nChoose from {', '.join(markers)}.")
+    return markers[position]
+
+
+def _listed(value: Any) -> Any:
+    """A single name may stand for a list of one."""
+    return [value] if isinstance(value, str) else value
+
+
+def _as_rule(name: str, fields: dict[str, Any], source: str) -> Rule:
+    listed = {key: _listed(value) for key, value in plain_keys(fields, source).items()}
+    return as_struct(listed, Rule, source=f"{source}, type {name}")
+
+
+def _phenotype_settings(file: _File, source: str) -> dict[str, Any]:
+    """Its table [phenotype], in the terms of `Criteria`."""
+    settings = {}
+    for written_key, value in plain_keys(file.phenotype, source).items():
+        key = written_key.replace("tumor", "tumour")
+        settings[key] = _listed(value) if key in ("t_cells", "tumour") else value
+    return settings
+
+
+def _own_rules(file: _File, markers: Sequence[str], thresholds: Mapping[str, float], source: str) -> dict[str, Rule]:
+    """Every marker that the user's rules name must be in the stain, and have a threshold."""
+
+    def respelt(names: Names) -> Names:
+        return tuple(_as_in_stain(name, markers, source) for name in names)
+
+    rules = {}
+    for name, fields in file.types.items():
+        written = _as_rule(name, fields, source)
+        rule = Rule(respelt(written.positive), respelt(written.any), respelt(written.negative), written.excludes)
+        rules[name] = _checked(rule, name, thresholds, source)
+    return rules
+
+
+def _default_rules(
+    file: _File, markers: Sequence[str], thresholds: Mapping[str, float]
+) -> tuple[dict[str, Rule], list[str]]:
+    """The default rules that this stain allows, and notes about the others."""
+    rules = {}
+    notes = []
+    for name, fields in file.types.items():
+        rule = _as_rule(name, fields, source="")
+        # A panel is made for one kind of tumour, so it is no news that it lacks all markers of another.
+        is_expected = name not in (TUMOUR, EPITHELIAL) or any(_has_marker(each, markers) for each in rule.markers)
+        if usable := _usable(rule, list(thresholds)):
+            rules[name] = usable
+        elif is_expected:
+            notes.append(f"No cell is typed {name}: that needs a stain and a threshold for {', '.join(rule.markers)}.")
+    return rules, notes
+
+
+def _usable(rule: Rule, gated: Sequence[str]) -> Rule | None:
+    """A default rule on the `gated` markers, which have a threshold. None if it cannot do without the others."""
+
+    def among_gated(names: Names) -> Names:
+        positions = [position_of(name, gated) for name in names]
+        return tuple(gated[position] for position in positions if position is not None)
+
+    positive = among_gated(rule.positive)
+    any_of = among_gated(rule.any)
+    if len(positive) < len(rule.positive) or (rule.any and not any_of):
+        return None
+    return Rule(positive, any_of)
 
 
 def _checked(rule: Rule, name: str, thresholds: Mapping[str, float], source: str) -> Rule:

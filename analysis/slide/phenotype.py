@@ -10,7 +10,7 @@ from multivstain.slides.output.metadata import Provenance
 Figures = Mapping[str, Mapping[str, float]]
 
 NO_CALL = "no call"
-# In less, a few cells would decide.
+# In a smaller area, a few cells would decide.
 LEAST_MM2 = 0.05
 # A model whose positive cells are this many times too many or too few would move slides across the thresholds.
 _MOST_BIAS_FACTOR = 2
@@ -44,8 +44,8 @@ class Compartment:
         return self.t_cells_most / self.mm2 if self.mm2 and self.t_cells_most is not None else None
 
 
-def doubts_about_model(gates: Gates, made: Provenance, *, annotated: bool) -> list[str]:
-    """Each says what to do about it. A figure that the model's card lacks is a doubt too."""
+def doubts_about_model(gates: Gates, provenance: Provenance, *, annotated: bool) -> list[str]:
+    """Reasons to make no call. Each says what to do about it. A figure that the model's card lacks is a doubt too."""
     t_markers = gates.markers_of(gates.criteria.t_cells)
     if not t_markers:
         return [
@@ -53,12 +53,12 @@ def doubts_about_model(gates: Gates, made: Provenance, *, annotated: bool) -> li
             "Run mvs-eval --store, or define the type with --gates."
         ]
     fitted = [marker for marker in t_markers if marker not in gates.given]
-    doubts = [_doubt_about_densities(marker, made.validation) for marker in fitted]
-    doubts += [_doubt_about_bias(marker, made.validation, _OWN_THRESHOLDS) for marker in fitted]
+    doubts = [_doubt_about_densities(marker, provenance.validation) for marker in fitted]
+    doubts += [_doubt_about_bias(marker, provenance.validation, _OWN_THRESHOLDS) for marker in fitted]
     if not annotated:
         of_tumour = [marker for marker in gates.markers_of(gates.criteria.tumour) if marker not in gates.given]
-        doubts += [_doubt_about_bias(marker, made.validation, "annotate the tumour") for marker in of_tumour]
-    if fitted and made.appearance is None:
+        doubts += [_doubt_about_bias(marker, provenance.validation, "annotate the tumour") for marker in of_tumour]
+    if fitted and provenance.appearance is None:
         doubts.append(
             "The model does not record how its training data looked, so this slide cannot be compared with it. "
             f"Run mvs-eval --store, or {_OWN_THRESHOLDS}."
@@ -67,13 +67,14 @@ def doubts_about_model(gates: Gates, made: Provenance, *, annotated: bool) -> li
 
 
 def _doubt_about_densities(marker: str, validation: Figures) -> str | None:
-    own, colour = (validation.get(key, {}).get(marker) for key in ("density_r", "colour_density_r"))
+    own = validation.get("density_r", {}).get(marker)
+    colour = validation.get("colour_density_r", {}).get(marker) or 0
     if own is None:
         return f"The model's {marker} densities were never validated. Run mvs-eval --store, or {_OWN_THRESHOLDS}."
     # A baseline that finds the same number of cells everywhere has no correlation.
-    if own <= max(colour or 0, 0):
+    if own <= max(colour, 0):
         return (
-            f"The model's {marker} densities are no better than colour alone (r {own:.2f} against {colour or 0:.2f}). "
+            f"The model's {marker} densities are no better than colour alone (r {own:.2f} against {colour:.2f}). "
             f"Use a better model, or {_OWN_THRESHOLDS}."
         )
     return None
@@ -107,12 +108,16 @@ def call(
 ) -> tuple[str, str]:
     """From the tumour, margin and stroma: the phenotype and why, or every reason for making no call."""
     tumour, *around = parts
-    found = _by_densities(tumour, [part for part in around if part.is_telling], criteria)
-    distrust = [_distrust_of(part) for part in found.deciding] if has_trust_map else []
-    reasons = [*doubts, *filter(None, distrust), *([_FINE_TUNE] if any(distrust) else [])]
-    if found.phenotype == NO_CALL:
-        reasons = [found.reason, *reasons]
-    return (NO_CALL, " ".join(filter(None, reasons))) if reasons else (found.phenotype, found.reason)
+    telling = [part for part in around if part.is_telling]
+    by_densities = _by_densities(tumour, telling, criteria)
+    reasons = list(doubts)
+    if has_trust_map and (distrust := [reason for reason in map(_distrust_of, by_densities.deciding) if reason]):
+        reasons += [*distrust, _FINE_TUNE]
+    if by_densities.phenotype == NO_CALL:
+        reasons.insert(0, by_densities.reason)
+    if reasons:
+        return NO_CALL, " ".join(filter(None, reasons))
+    return by_densities.phenotype, by_densities.reason
 
 
 def _by_densities(tumour: Compartment, around: Sequence[Compartment], criteria: Criteria) -> Call:
@@ -121,11 +126,13 @@ def _by_densities(tumour: Compartment, around: Sequence[Compartment], criteria: 
     excluded = criteria.excluded_per_mm2
     everything = [tumour, *around]
     if not tumour.is_telling:
-        missing = (
+        reason = (
             f"There is less than {LEAST_MM2} mm² of tumour with cells. Outline it in QuPath with the class Tumor, "
+            "export that as GeoJSON, and pass it with --annotations."
         )
-        return Call(NO_CALL, missing + "export that as GeoJSON, and pass it with --annotations.", around)
+        return Call(NO_CALL, reason, around)
     if tumour.t_per_mm2 is None or tumour.t_per_mm2_most is None:
+        # There is no type of T cell, which the doubts about the model already say.
         return Call(NO_CALL, "", everything)
     if tumour.t_per_mm2 >= hot:
         return Call("hot", f"The tumour has at least {hot:g} T cells per mm².", [tumour])
@@ -136,7 +143,8 @@ def _by_densities(tumour: Compartment, around: Sequence[Compartment], criteria: 
         lacking = "but there is too little tissue with cells around it to tell excluded from cold"
         return Call(NO_CALL, f"{few}, {lacking}. Stain and analyse its surroundings too.", everything)
     if dense := [part for part in around if (part.t_per_mm2 or 0) >= excluded]:
-        witness = next((part for part in dense if not _distrust_of(part)), dense[0])
+        trusted = [part for part in dense if not _distrust_of(part)]
+        witness = (trusted or dense)[0]
         return Call("excluded", f"{few}, and the {witness.name} at least {excluded:g}.", [tumour, witness])
     if unsure := [part for part in around if (part.t_per_mm2_most or 0) >= excluded]:
         return Call(NO_CALL, _unsure(unsure[0], excluded), everything)

@@ -8,18 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multivstain.analysis.cells.nuclei import Points
-from multivstain.analysis.slide.areas import COMPARTMENTS, MARGIN, TUMOUR, Grid, compartments, tumour_around
+from multivstain.analysis.slide import areas
+from multivstain.analysis.slide.areas import COMPARTMENTS, Grid, compartments, tumour_around
 from multivstain.analysis.slide.gating import Gates
-from multivstain.analysis.slide.he_pass import Survey
+from multivstain.analysis.slide.he_pass import HePass
 from multivstain.analysis.slide.phenotype import Compartment, call
 from multivstain.geometry import Rect
-from multivstain.slides.regions import annotations as drawn
+from multivstain.slides.regions.annotations import IGNORE, TUMOUR, Annotation
 from multivstain.slides.regions.outline import Outline
 from multivstain.slides.tissue.flags import Flags
 
 WHOLE = "whole slide"
 
-# By the field of a compartment, whose name fills the gap.
+# The column for each field of `Compartment`. The compartment's name fills the gap.
 _COLUMNS = {
     "t_per_mm2": "t_per_mm2_{}",
     "t_per_mm2_most": "t_per_mm2_{}_most",
@@ -33,8 +34,10 @@ Line = dict[str, str | int | float | None]
 
 def density_in_words(line: Line, compartment: str) -> str:
     """T cells per mm², as a range where some cells are unsure. Empty where it is unknown."""
-    ends = (line[f"t_per_mm2_{compartment}{end}"] for end in ("", "_most"))
-    return " to ".join(dict.fromkeys(f"{end:,.0f}" for end in ends if end is not None))
+    sure = line[f"t_per_mm2_{compartment}"]
+    most = line[f"t_per_mm2_{compartment}_most"]
+    ends = [f"{end:,.0f}" for end in (sure, most) if end is not None]
+    return " to ".join(dict.fromkeys(ends))
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,11 @@ class Regions:
     region: NDArray[np.int32]
 
 
-class Layout:
-    """A slide's cells and areas. Annotations are in µm."""
+class CellMap:
+    """A slide's typed cells on its `counted` squares, from which any region can be summed up. Annotations are in µm."""
 
     def __init__(
-        self, grid: Grid, counted: Flags, centres: Points, types: NDArray[np.int16], gates: Gates, survey: Survey
+        self, grid: Grid, counted: Flags, centres: Points, types: NDArray[np.int16], gates: Gates, he_pass: HePass
     ) -> None:
         self._grid = grid
         self._counted = counted
@@ -59,62 +62,64 @@ class Layout:
         self._types = types
         self._gates = gates
         self._rows, self._columns = grid.squares_of(centres)
-        self._survey = survey
+        self._he_pass = he_pass
         self._t_codes, self._possible_t_codes = gates.sure_and_possible(gates.criteria.t_cells)
 
-    def regions(
-        self, annotations: Sequence[drawn.Annotation], outlined: Outline | None, doubts: Sequence[str]
-    ) -> Regions:
+    def regions(self, annotations: Sequence[Annotation], outlined: Outline | None, doubts: Sequence[str]) -> Regions:
         """`outlined` is the annotated tumour. With `doubts` about the model, no line has a call."""
+        tumour, in_tumour = self._tumour(outlined)
+        source = "annotation" if outlined else "markers"
+        all_cells = np.arange(len(self._centres))
+        whole, compartment = self._line(self._grid.extent, self._counted, tumour, all_cells, in_tumour, doubts)
+        lines = [{"region": WHOLE, "tumour_from": source} | whole]
+
+        # A cell's region is the smallest that holds it.
+        region = np.zeros(len(all_cells), np.int32)
+        smallest_um2 = np.full(len(all_cells), np.inf)
+        named = [each for each in annotations if each.name and each.kind != IGNORE]
+        for annotation, name in zip(named, _distinct_names(named), strict=True):
+            rect, inside, cells = self._extent_of(annotation, tumour, in_tumour)
+            area = inside & self._counted[rect.slices]
+            line, _ = self._line(rect, area, area & tumour[rect.slices], cells, in_tumour[cells], doubts)
+            claimed = cells[smallest_um2[cells] > annotation.shape.area]
+            region[claimed] = len(lines)
+            smallest_um2[claimed] = annotation.shape.area
+            lines.append({"region": name, "tumour_from": source} | line)
+        return Regions(lines, tumour, compartment, region)
+
+    def _tumour(self, outlined: Outline | None) -> tuple[Flags, Flags]:
+        """Which counted squares are tumour, and which cells lie in it."""
         grid = self._grid
         if outlined:
             tumour = outlined.flags(grid.extent, grid.side_um)
             in_tumour = outlined.holds(self._centres)
         else:
-            is_tumour = np.isin(self._types, self._gates.codes_of(self._gates.criteria.tumour))
-            tumour = tumour_around(grid, self._centres[is_tumour])
+            is_tumour_cell = np.isin(self._types, self._gates.codes_of(self._gates.criteria.tumour))
+            tumour = tumour_around(grid, self._centres[is_tumour_cell])
             in_tumour = tumour[self._rows, self._columns]
         tumour &= self._counted
-        everyone = np.arange(len(self._centres))
-        source = "annotation" if outlined else "markers"
-        whole, compartment = self._line(grid.extent, self._counted, tumour, everyone, in_tumour, doubts)
-        lines = [{"region": WHOLE, "tumour_from": source} | whole]
-        region = np.zeros(len(everyone), np.int32)
-        smallest = np.full(len(everyone), np.inf)
-        taken = {WHOLE}
-        repeats = Counter[str]()
-        for each in (each for each in annotations if each.name and each.kind != drawn.IGNORE):
-            rect, inside, cells = self._extent_of(each, tumour, in_tumour)
-            area = inside & self._counted[rect.slices]
-            line, _ = self._line(rect, area, area & tumour[rect.slices], cells, in_tumour[cells], doubts)
-            name = each.name
-            while name in taken:
-                repeats[each.name] += 1
-                name = f"{each.name} ({repeats[each.name] + 1})"
-            taken.add(name)
-            closer = cells[smallest[cells] > each.shape.area]
-            region[closer] = len(lines)
-            smallest[closer] = each.shape.area
-            lines.append({"region": name, "tumour_from": source} | line)
-        return Regions(lines, tumour, compartment, region)
+        return tumour, in_tumour
 
     def _extent_of(
-        self, annotation: drawn.Annotation, tumour: Flags, in_tumour: Flags
+        self, annotation: Annotation, tumour: Flags, in_tumour: Flags
     ) -> tuple[Rect, Flags, NDArray[np.intp]]:
         """Its squares and its cells. A named tumour brings its margin along, without which it could have no call."""
         grid = self._grid
         outline = Outline(annotation.shape)
-        around = self._gates.criteria.margin_um if annotation.kind == drawn.TUMOUR else 0
-        reach = int(around / grid.side_um) + 1
-        rect = (outline.reach(grid.side_um).grown(reach, reach) & grid.extent) or Rect.sized(1, 1)
-        rows, columns = self._rows, self._columns
-        (near,) = (
-            (rows >= rect.top) & (rows < rect.bottom) & (columns >= rect.left) & (columns < rect.right)
-        ).nonzero()
+        margin_um = self._gates.criteria.margin_um if annotation.kind == TUMOUR else 0
+        reach = int(margin_um / grid.side_um) + 1
+        rect = outline.reach(grid.side_um).grown(reach, reach) & grid.extent
+        if not rect:
+            # An annotation beyond the slide's edge still gets its line.
+            rect = Rect.sized(1, 1)
+        rows = self._rows
+        columns = self._columns
+        in_rect = (rows >= rect.top) & (rows < rect.bottom) & (columns >= rect.left) & (columns < rect.right)
+        near = np.flatnonzero(in_rect)
         inside = outline.flags(rect, grid.side_um)
         held = outline.holds(self._centres[near])
-        if around:
-            reached = grid.within(inside, around)
+        if margin_um:
+            reached = grid.within(inside, margin_um)
             held |= reached[rows[near] - rect.top, columns[near] - rect.left] & ~in_tumour[near]
             inside |= reached & ~tumour[rect.slices]
         return rect, inside, near[held]
@@ -122,24 +127,27 @@ class Layout:
     def _line(
         self, rect: Rect, area: Flags, tumour: Flags, cells: NDArray[np.intp], in_tumour: Flags, doubts: Sequence[str]
     ) -> tuple[Line, NDArray[np.uint8]]:
-        """Only a region's own tumour has a margin in it, so that of one TMA core never reaches the next."""
+        """A region's line, and the compartment of each of its `cells`. `area` and `tumour` are flags over `rect`.
+
+        Only a region's own tumour has a margin in it, so that of one TMA core never reaches the next.
+        """
         grid = self._grid
         gates = self._gates
         types = self._types[cells]
         codes = compartments(grid, tumour, gates.criteria.margin_um)
-        of_cell = codes[self._rows[cells] - rect.top, self._columns[cells] - rect.left].clip(min=MARGIN)
-        of_cell[in_tumour] = TUMOUR
+        # Whether a cell is in the tumour is known more exactly than its square can tell.
+        of_cell = codes[self._rows[cells] - rect.top, self._columns[cells] - rect.left].clip(min=areas.MARGIN)
+        of_cell[in_tumour] = areas.TUMOUR
         x_um, y_um = grid.middles()
-        unlikeness = self._survey.unlikeness_at(x_um[rect.slices[1]], y_um[rect.slices[0]])
+        unlikeness = self._he_pass.unlikeness_at(x_um[rect.slices[1]], y_um[rect.slices[0]])
         judged = area & ~np.isnan(unlikeness)
         unlike = area & (unlikeness > 1)
         is_t = np.isin(types, self._t_codes)
         may_be_t = np.isin(types, self._possible_t_codes)
 
-        def share(part: Flags | bool) -> float | None:
-            return (
-                float(np.count_nonzero(unlike & part) / total) if (total := np.count_nonzero(judged & part)) else None
-            )
+        def unlike_share(part: Flags | bool) -> float | None:
+            total = np.count_nonzero(judged & part)
+            return float(np.count_nonzero(unlike & part) / total) if total else None
 
         parts = [
             Compartment(
@@ -148,14 +156,30 @@ class Layout:
                 cells=int((of_cell == code).sum()),
                 t_cells=int(is_t[of_cell == code].sum()) if self._t_codes else None,
                 t_cells_most=int(may_be_t[of_cell == code].sum()) if self._t_codes else None,
-                unlike_share=share(codes == code),
+                unlike_share=unlike_share(codes == code),
             )
             for code, name in enumerate(COMPARTMENTS)
         ]
-        phenotype, reason = call(parts, gates.criteria, doubts, has_trust_map=self._survey.has_trust_map)
+        phenotype, reason = call(parts, gates.criteria, doubts, has_trust_map=self._he_pass.has_trust_map)
         line: Line = {"phenotype": phenotype}
         for field, title in _COLUMNS.items():
             line |= {title.format(part.name): getattr(part, field) for part in parts}
         counts = np.bincount(types, minlength=len(gates.types)).tolist()
-        line |= {"unlike_share": share(True), "reason": reason, "cells": len(cells)}
-        return line | {f"cells_{name}": count for name, count in zip(gates.types, counts, strict=True)}, of_cell
+        line |= {"unlike_share": unlike_share(True), "reason": reason, "cells": len(cells)}
+        line |= {f"cells_{name}": count for name, count in zip(gates.types, counts, strict=True)}
+        return line, of_cell
+
+
+def _distinct_names(annotations: Sequence[Annotation]) -> list[str]:
+    """A name that is taken gets a number, as in "A-1 (2)"."""
+    names = []
+    taken = {WHOLE}
+    repeats = Counter[str]()
+    for annotation in annotations:
+        name = annotation.name
+        while name in taken:
+            repeats[annotation.name] += 1
+            name = f"{annotation.name} ({repeats[annotation.name] + 1})"
+        taken.add(name)
+        names.append(name)
+    return names

@@ -17,8 +17,7 @@ from tumours import Tumour
 import multivstain
 from multivstain.analysis.cells.nuclei import nuclei_in_he
 from multivstain.analysis.cells.readers import read_centres
-from multivstain.analysis.slide import he_pass as survey
-from multivstain.analysis.slide import measuring
+from multivstain.analysis.slide import he_pass, measuring
 from multivstain.card import Arcsinh, Marker
 from multivstain.errors import MvsError
 from multivstain.geometry import Rect
@@ -39,7 +38,7 @@ def test_the_detectors_f1_on_annotated_tiles(data):
 
 @pytest.mark.parametrize("block", [128, 384])
 def test_no_cell_is_lost_or_doubled_at_a_border(data, model, tmp_path, monkeypatch, block):
-    monkeypatch.setattr(survey, "_BLOCK", block)
+    monkeypatch.setattr(he_pass, "_BLOCK", block)
     he = data / "slides/OS-1-detail.ome.tif"
     multivstain.analyze(multivstain.stain(he, model, tmp_path, tissue="all"), he, tmp_path)
     with Slide(he) as slide:
@@ -80,7 +79,8 @@ def test_geojson_lands_on_the_nuclei_where_the_bounds_do_not_start_at_zero(
     measured = [[each["properties"]["measurements"][name] for name in NAMES] for each in features]
     np.testing.assert_allclose(measured, table_of(tmp_path, NAMES), atol=1e-4)
     multivstain.analyze(stain, slide, tmp_path / "again", frame=frame, nuclei=tmp_path / "cells.geojson")
-    np.testing.assert_allclose(*(table_of(out, ["x_um", "y_um"]) for out in (tmp_path, tmp_path / "again")), atol=0.011)
+    read_back = table_of(tmp_path / "again", ["x_um", "y_um"])
+    np.testing.assert_allclose(table_of(tmp_path, ["x_um", "y_um"]), read_back, atol=0.011)
 
 
 def test_anndata_has_the_tables_cells_and_counts_only_where_the_card_allows(tmp_path):
@@ -121,11 +121,9 @@ def test_a_whole_slides_label_image_and_hover_nets_magnification(tmp_path):
 def test_a_slide_without_cells_gets_every_file_and_no_call(model, tmp_path):
     slide = write_tiff(tmp_path / "a.tif", np.full((300, 500, 3), 243, np.uint8))
     result = multivstain.analyze(multivstain.stain(slide, "demo", tmp_path), slide, tmp_path / "out")
-    assert (result.cells, result.phenotype, anndata.read_h5ad(tmp_path / "out/cells.h5ad").shape) == (
-        0,
-        "no call",
-        (0, 4),
-    )
+    assert result.cells == 0
+    assert result.phenotype == "no call"
+    assert anndata.read_h5ad(tmp_path / "out/cells.h5ad").shape == (0, 4)
     assert json.loads((tmp_path / "out/cells.geojson").read_bytes())["features"] == []
 
 
@@ -144,27 +142,31 @@ def test_another_slide_or_model_is_refused_and_nothing_names_the_patient(model, 
 
 
 def test_a_cohort_is_one_table_and_one_anndata_and_skips_what_is_finished(tmp_path):
-    hot, cold = (Tumour.generate(640, 200, densities) for densities in [(900, 0, 0), (0, 0, 0)])
+    hot = Tumour.generate(640, 200, (900, 0, 0))
+    cold = Tumour.generate(640, 200, (0, 0, 0))
     he = hot.write_he(tmp_path / "he.tif")
     for name, tumour in (("a", hot), ("b", cold)):
         (tmp_path / name).mkdir()
         tumour.write_stain(tmp_path / name / "x.ome.tif", he)
     write_geojson(tmp_path / "cores.geojson", annotation(box(0, 0, 640, 1280), name="A-1"))
-    (table := tmp_path / "cohort.csv").write_text(
+    table = tmp_path / "cohort.csv"
+    table.write_text(
         "Stain;Slide;Patient;Annotations;Arm\na/x.ome.tif;he.tif;=é 1;cores.geojson;1\n"
         "b/x.ome.tif;he.tif;;;2\nc.ome.tif;he.tif;3;;\n"
     )
-    process = run_command("mvs-analyze", table, "-o", out := tmp_path / "out")
-    assert (process.returncode, "line 4" in process.stderr) == (1, True)
-    assert [
-        [row[key] for key in ("slide", "patient", "region", "phenotype", "arm")] for row in rows_in(out / "regions.csv")
-    ] == [
+    out = tmp_path / "out"
+    process = run_command("mvs-analyze", table, "-o", out)
+    assert process.returncode == 1
+    assert "line 4" in process.stderr
+    columns = ("slide", "patient", "region", "phenotype", "arm")
+    assert [[row[key] for key in columns] for row in rows_in(out / "regions.csv")] == [
         ["a_x", "'=é 1", "whole slide", "hot", "1"],
         ["a_x", "'=é 1", "A-1", "hot", "1"],
         ["b_x", "", "whole slide", "cold", "2"],
         ["c", "3", "", "failed", ""],
     ]
-    cells, own = anndata.read_h5ad(out / "cells.h5ad"), anndata.read_h5ad(out / "slides/b_x/cells.h5ad")
+    cells = anndata.read_h5ad(out / "cells.h5ad")
+    own = anndata.read_h5ad(out / "slides/b_x/cells.h5ad")
     assert cells.obs.groupby(["slide", "patient", "region"], observed=True).size().to_dict() == {
         ("a_x", "=é 1", "A-1"): 800,
         ("a_x", "=é 1", "whole slide"): 800,
@@ -179,11 +181,9 @@ def test_a_cohort_is_one_table_and_one_anndata_and_skips_what_is_finished(tmp_pa
     shutil.copy(tmp_path / "b/x.ome.tif", tmp_path / "c.ome.tif")
     write_geojson(tmp_path / "cores.geojson", annotation(box(0, 0, 900, 500), name="A-1"))
     again = multivstain.analyze_cohort(table, out)
-    assert ("stale" in again.failed["a_x"], again.slides["b_x"].seconds, again.slides["c"].seconds > 0) == (
-        True,
-        0,
-        True,
-    )
+    assert "stale" in again.failed["a_x"]
+    assert again.slides["b_x"].seconds == 0
+    assert again.slides["c"].seconds > 0
     # The user's own work, saved in place.
     cells.write_h5ad(out / "cells.h5ad")
     with pytest.raises(MvsError, match="--overwrite"):

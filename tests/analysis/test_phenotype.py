@@ -56,17 +56,17 @@ def densities_of(line):
 @pytest.mark.parametrize(("densities", "phenotype"), [(HOT, "hot"), (EXCLUDED, "excluded"), (COLD, "cold")])
 @pytest.mark.parametrize("annotated", [True, False])
 def test_densities_and_the_call_are_those_generated(analysed, tmp_path, densities, phenotype, annotated):
-    (line,) = (result := analysed(densities, *[outlined()] * annotated)).regions
+    drawn = [outlined()] if annotated else []
+    result = analysed(densities, *drawn)
+    (line,) = result.regions
     assert result.phenotype == phenotype
     assert densities_of(line) == pytest.approx(densities, rel=0.03 if annotated else 0.1, abs=3 if annotated else 15)
     areas = np.diff([0, np.pi * RADIUS**2, np.pi * (RADIUS + MARGIN_UM) ** 2, SIDE**2]) / 1e6
     assert [line[f"{zone}_mm2"] for zone in ZONES] == pytest.approx(areas, rel=0.01 if annotated else 0.06)
     cells = rows_in(tmp_path / "out/cells.csv")
     assert [cell["cell_type"] for cell in cells] == Tumour.generate(SIDE, RADIUS, densities).types.tolist()
-    assert (
-        sum(cell["compartment"] == "tumour" and cell["cell_type"] == "CD8 T" for cell in cells)
-        == line["t_cells_tumour"]
-    )
+    in_tumour = [cell["cell_type"] for cell in cells if cell["compartment"] == "tumour"]
+    assert in_tumour.count("CD8 T") == line["t_cells_tumour"]
 
 
 def test_the_detector_finds_every_generated_nucleus_once(analysed):
@@ -79,7 +79,8 @@ def test_unstained_and_ignored_areas_count_for_neither_cells_nor_area(analysed, 
     mask = Mask.full(Rect.sized(SIDE, SIDE))
     mask.squares[:, 64:] = False
     ignored = annotation(box(0, 0, 4096, 2048), kind="Ignore*")
-    (line,) = (result := analysed((3000, 3000, 3000), outlined(), ignored, stained={"mask": mask})).regions
+    result = analysed((3000, 3000, 3000), outlined(), ignored, stained={"mask": mask})
+    (line,) = result.regions
     assert sum(line[f"{zone}_mm2"] for zone in ZONES) == pytest.approx(1.024**2)
     assert densities_of(line) == pytest.approx([3000] * 3, rel=0.05)
     assert result.cells == 64**2
@@ -87,9 +88,8 @@ def test_unstained_and_ignored_areas_count_for_neither_cells_nor_area(analysed, 
 
 
 def test_glass_that_was_stained_does_not_dilute_the_densities(model, section, tmp_path):
-    slide = write_tiff(
-        tmp_path / "a.tif", np.pad(section.rgb[:1280, :1280], [(640, 640)] * 2 + [(0, 0)], constant_values=244)
-    )
+    on_glass = np.pad(section.rgb[:1280, :1280], [(640, 640), (640, 640), (0, 0)], constant_values=244)
+    slide = write_tiff(tmp_path / "a.tif", on_glass)
     stain = multivstain.stain(slide, model, tmp_path, tissue="all")
     (line,) = multivstain.analyze(stain, slide, tmp_path / "out").regions
     assert line["stroma_mm2"] == pytest.approx(0.32**2, rel=0.25)
@@ -104,12 +104,18 @@ def test_each_named_annotation_has_its_row_and_only_its_own_tumours_margin(analy
     ]
     lines = {line["region"]: line for line in analysed(EXCLUDED, outlined(name="lesion"), *cores).regions}
     calls = {name: line["phenotype"] for name, line in lines.items()}
-    assert calls == dict.fromkeys(["whole slide", "lesion", "A-1"], "excluded") | dict.fromkeys(
-        ["=B <2>", "A-1 (2)", "A-1 (2) (2)"], "no call"
-    )
+    assert calls == {
+        "whole slide": "excluded",
+        "lesion": "excluded",
+        "A-1": "excluded",
+        "=B <2>": "no call",
+        "A-1 (2)": "no call",
+        "A-1 (2) (2)": "no call",
+    }
     assert lines["A-1"]["tumour_mm2"] == pytest.approx(np.pi * 0.4**2 / 2, rel=0.01)
     assert densities_of(lines["lesion"])[:2] == pytest.approx(densities_of(lines["whole slide"])[:2], rel=0.01)
-    assert (lines["=B <2>"]["margin_mm2"], lines["=B <2>"]["stroma_mm2"]) == (0, pytest.approx(0.15, rel=0.02))
+    assert lines["=B <2>"]["margin_mm2"] == 0
+    assert lines["=B <2>"]["stroma_mm2"] == pytest.approx(0.15, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +129,8 @@ def test_each_named_annotation_has_its_row_and_only_its_own_tumours_margin(analy
 )
 def test_a_model_that_has_not_earned_it_gets_no_call_unless_the_user_gives_gates(analysed, figures, reason):
     (line,) = analysed(HOT, outlined(), stained={"figures": figures}, gates="[phenotype]\nmargin_um = 500").regions
-    assert (line["phenotype"], reason in line["reason"]) == ("no call", True)
+    assert line["phenotype"] == "no call"
+    assert reason in line["reason"]
     assert (line["t_per_mm2_tumour"] is None) == (not figures)
     gates = "[thresholds]\ncd3 = 0.4\nCD8 = 0.4"
     assert analysed(HOT, outlined(), stained={"figures": figures}, gates=gates).phenotype == "hot"
@@ -131,7 +138,8 @@ def test_a_model_that_has_not_earned_it_gets_no_call_unless_the_user_gives_gates
 
 def test_tissue_unlike_the_training_data_gets_no_call(analysed, section):
     (line,) = analysed(HOT, outlined(), stained={"trained": section.rgb}).regions
-    assert (line["phenotype"], "unlike the training data" in line["reason"]) == ("no call", True)
+    assert line["phenotype"] == "no call"
+    assert "unlike the training data" in line["reason"]
 
 
 @pytest.mark.parametrize(
@@ -208,7 +216,8 @@ def test_annotations_that_cannot_be_meant_are_refused(analysed, drawn, message):
 )
 def test_what_is_unknown_gives_no_call(analysed, stained, gates, reason):
     (line,) = analysed(HOT, outlined(), stained=stained, gates=gates).regions
-    assert (line["phenotype"], reason in line["reason"]) == ("no call", True)
+    assert line["phenotype"] == "no call"
+    assert reason in line["reason"]
 
 
 def test_all_reasons_come_at_once_and_no_threshold_makes_tissue_familiar(analysed, section):
@@ -217,6 +226,16 @@ def test_all_reasons_come_at_once_and_no_threshold_makes_tissue_familiar(analyse
     assert all(reason in line["reason"] for reason in ("--annotations", "never validated", "unlike the training"))
     gates = "[thresholds]\nCD3 = 0.4\nCD8a = 0.4"
     assert analysed(HOT, outlined(), stained={"trained": section.rgb}, gates=gates).phenotype == "no call"
+
+
+def test_of_two_markers_that_are_spelt_alike_only_the_exact_name_is_taken(tmp_path):
+    markers = ["HLA-DR", "HLA_DR"]
+    path = tmp_path / "g.toml"
+    path.write_text("[thresholds]\nhla-dr = 0.4")
+    assert read_gates(path, markers, {}).thresholds == {"HLA-DR": 0.4}
+    path.write_text("[thresholds]\nHLADR = 0.4")
+    with pytest.raises(MvsError, match="Choose from HLA-DR, HLA_DR"):
+        read_gates(path, markers, {})
 
 
 def compartments(*parts):

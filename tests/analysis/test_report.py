@@ -28,7 +28,8 @@ def inputs(tmp_path_factory, section):
 
 @pytest.fixture(scope="module")
 def page(inputs):
-    if not (chromium := shutil.which("chromium")):
+    chromium = shutil.which("chromium")
+    if not chromium:
         pytest.skip("needs chromium on the PATH")
     tumour, stain, he = inputs
     faults = []
@@ -36,30 +37,32 @@ def page(inputs):
         he.with_name("a.json"), annotation(tumour.outline_px(), kind="Tumor"), annotation(box(0, 0, 99, 99), name=ODD)
     )
     multivstain.analyze(stain, he, he.parent, annotations=drawn)
+
+    def note_if_outside(request):
+        if not request.url.startswith(("data:", "file:", "blob:")):
+            faults.append(request.url)
+
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(
-            offline=True, viewport={"width": 1300, "height": 1400}
-        )
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page = browser.new_page(offline=True, viewport={"width": 1300, "height": 1400})
         page.on("pageerror", faults.append)
-        page.on(
-            "request", lambda request: request.url.startswith(("data:", "file:", "blob:")) or faults.append(request.url)
-        )
+        page.on("request", note_if_outside)
         page.goto(he.with_name("report.html").as_uri())
         page.wait_for_selector('body[data-pending="0"]')
         yield page
     assert not faults
 
 
-def until_shown(page, panel, condition):
+def until_shown(page, pane, condition):
     """Drawing takes a few frames."""
     for _ in range(100):
-        picture = cv2.imdecode(
-            np.frombuffer(page.locator(f"#plot-{panel}").screenshot(), np.uint8), cv2.IMREAD_COLOR_RGB
-        )
-        if condition(picture[: len(picture) * 4 // 5].astype(int)):
+        screenshot = page.locator(f"#plot-{pane}").screenshot()
+        picture = cv2.imdecode(np.frombuffer(screenshot, np.uint8), cv2.IMREAD_COLOR_RGB)
+        above_scale_bar = picture[: len(picture) * 4 // 5]
+        if condition(above_scale_bar.astype(int)):
             return
         page.wait_for_timeout(100)
-    pytest.fail(f"panel {panel} does not show it")
+    pytest.fail(f"pane {pane} does not show it")
 
 
 def red_of(picture):
@@ -73,7 +76,7 @@ def test_it_states_the_call_its_densities_and_the_users_text_as_text(page):
     for table in ("regions", "scores", "coexpression"):
         expect(page.locator(f"#{table}")).to_contain_text(ODD)
     assert page.title() == "Virtual stain report"
-    ticked = [page.locator(f'label:has(input[data-panel="{index}"]:checked)').all_inner_texts() for index in (1, 2, 3)]
+    ticked = [page.locator(f'label:has(input[data-pane="{index}"]:checked)').all_inner_texts() for index in (1, 2, 3)]
     assert ticked == [["MelanA", "CD20", "CD8a"], ["MelanA", "HLA-DR", "HLA-ABC"], ["MelanA", "CD16", "CD31"]]
 
 
@@ -86,16 +89,22 @@ def test_a_marker_is_drawn_in_its_place_and_can_be_switched_off(page):
         )
 
     until_shown(page, 1, is_the_tumour)
-    page.locator('input[data-panel="1"]').first.uncheck()
+    page.locator('input[data-pane="1"]').first.uncheck()
     until_shown(page, 1, lambda picture: not red_of(picture).any())
-    page.locator('input[data-panel="1"]').first.check()
+    page.locator('input[data-pane="1"]').first.check()
     until_shown(page, 1, is_the_tumour)
 
 
-def test_zooming_and_panning_the_he_moves_every_panel_and_brings_detail(page):
-    def in_view(panel):
+def test_zooming_and_panning_the_he_moves_every_pane_and_brings_detail(page):
+    def in_view(pane):
         script = "name => ['start', 'end'].map(key => Bokeh.documents[0].get_model_by_name(name).x_range[key])"
-        return page.evaluate(script, f"panel {panel}")
+        return page.evaluate(script, f"pane {pane}")
+
+    def shows_single_cells(picture):
+        """With black between them, which the overview is too coarse for."""
+        bright_share = (picture[..., 0] > 190).mean()
+        black_share = (picture.max(axis=2) < 12).mean()
+        return bright_share > 0.25 and black_share > 0.25
 
     page.locator("#plot-0").hover()
     for _ in range(30):
@@ -103,8 +112,7 @@ def test_zooming_and_panning_the_he_moves_every_panel_and_brings_detail(page):
             break
         page.mouse.wheel(0, -120)
         page.wait_for_timeout(50)
-    # Single cells, with black between them, which the overview is too coarse for.
-    until_shown(page, 1, lambda picture: (picture[..., 0] > 190).mean() > 0.25 < (picture.max(axis=2) < 12).mean())
+    until_shown(page, 1, shows_single_cells)
     before = in_view(5)
     place = page.locator("#plot-0").bounding_box()
     page.mouse.down()
@@ -116,5 +124,6 @@ def test_zooming_and_panning_the_he_moves_every_panel_and_brings_detail(page):
 
 
 def test_a_composite_of_an_unknown_marker_is_refused(inputs, tmp_path):
+    _, stain, he = inputs
     with pytest.raises(MvsError, match="no marker CD4"):
-        multivstain.analyze(*inputs[1:], tmp_path, composite=[["CD3", "CD4"]])
+        multivstain.analyze(stain, he, tmp_path, composite=[["CD3", "CD4"]])

@@ -27,10 +27,10 @@ def test_spoiled_colon_tiles_are_flagged_and_the_map_follows_the_error(data):
     spoiled = {kind: measure(demo, pairs, kind, 1) for kind in SPOILERS}
     assert clean.flagged < 0.1
     assert min(case.flagged for case in spoiled.values()) > 0.3
-    assert (
-        stats.spearmanr(*np.hstack([(each.unlikeness, each.error) for each in (clean, *spoiled.values())])).statistic
-        > 0.3
-    )
+    cases = [clean, *spoiled.values()]
+    scores = np.hstack([case.unlikeness for case in cases])
+    errors = np.hstack([case.error for case in cases])
+    assert stats.spearmanr(scores, errors).statistic > 0.3
 
 
 def test_unlikeness_is_the_mahalanobis_distance_scaled_to_the_training_squares():
@@ -50,9 +50,8 @@ def test_the_map_marks_the_pen_where_it_is_and_leaves_glass_alone(data, tmp_path
     found = tifffile.imread(tmp_path / "trust.ome.tif").reshape(6, 12)
     assert found[:2, 8:10].min() > 2 > np.nanmax(found[:4, :8])
     assert np.isnan(found[4:]).all()
-    under = [
-        row for row in rows_in(tmp_path / "cells.csv") if 512 < float(row["x_um"]) < 640 and float(row["y_um"]) < 128
-    ]
+    cells = rows_in(tmp_path / "cells.csv")
+    under = [row for row in cells if 512 < float(row["x_um"]) < 640 and float(row["y_um"]) < 128]
     assert min(float(row["unlikeness"]) for row in under) > 2
 
 
@@ -61,7 +60,8 @@ def test_eval_gives_an_older_model_its_statistics_and_analyze_takes_them(table, 
     write_tiff(tmp_path / "0.png", section.rgb)
     write_protein(tmp_path / "0.ome.tif", (truth_of(section) * 255).astype(np.uint8), ["DNA", "CK"])
     trained = train(table, tmp_path / "run", Settings(method="regression", steps=2, width=4, batch=2, crop=256))
-    fresh = multivstain.load_model(path := export(trained.last, tmp_path / "m.onnx").model)
+    path = export(trained.last, tmp_path / "m.onnx").model
+    fresh = multivstain.load_model(path)
     assert np.nanmax(unlikeness(features_of_region(section.rgb, 0.25), fresh.card.appearance)) < 1.5
     store_validation(fresh.file, {}, None)
     stain = multivstain.stain(slide, path, tmp_path)

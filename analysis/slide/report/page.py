@@ -15,8 +15,8 @@ from multivstain.analysis.pages import render
 from multivstain.analysis.slide.areas import COMPARTMENTS
 from multivstain.analysis.slide.regions import density_in_words
 from multivstain.analysis.slide.report.layers import tile_levels
-from multivstain.analysis.slide.report.viewer import Composite, panels_of, plots
-from multivstain.analysis.slide.results import Findings
+from multivstain.analysis.slide.report.viewer import Composite, panes_of, plots
+from multivstain.analysis.slide.results import Results
 from multivstain.slides.colours import type_colours
 from multivstain.slides.output.reader import Stained
 from multivstain.slides.raster import Raster
@@ -37,45 +37,46 @@ _SCORES = {
 
 
 def write_report(
-    path: Path, found: Findings, stain: Stained, he: Sequence[Raster], shown: Sequence[Composite], spread: Spread
+    path: Path, results: Results, stain: Stained, he: Sequence[Raster], shown: Sequence[Composite], spread: Spread
 ) -> None:
-    panels = panels_of(found, shown)
-    gates = found.gates
-    made = found.made
-    script, elements = plots(found, panels)
+    panes = panes_of(results, shown)
+    gates = results.gates
+    script, elements = plots(results, panes)
     render(
         path,
         "report.html",
         version=__version__,
-        made=made,
-        markers=found.markers,
+        provenance=results.provenance,
+        markers=results.markers,
         gates=gates,
         criteria=msgspec.structs.asdict(gates.criteria),
         t_types=[gates.types[code] for code in gates.codes_of(gates.criteria.t_cells)],
         types=list(zip(gates.types, type_colours(gates.types), strict=True)),
-        lines=found.regions.lines,
+        lines=results.regions.lines,
         density=density_in_words,
         compartments=COMPARTMENTS,
-        notes=found.notes,
+        notes=results.notes,
         scores=_SCORES,
-        correlations=_correlations(found),
-        panels=panels,
+        correlations=_correlations(results),
+        panes=panes,
         script=script,
         elements=elements,
         bokeh=Resources(mode="inline", components=["bokeh"]).js_raw,
         viewer={
-            "panels": list(map(asdict, panels)),
-            "levels": tile_levels(stain, he, found, spread),
+            "panes": list(map(asdict, panes)),
+            "levels": tile_levels(stain, he, results, spread),
         },
     )
 
 
-def _correlations(found: Findings) -> list[list[Any]]:
+def _correlations(results: Results) -> list[list[Any]]:
     """Markers × markers, with None where there is none."""
-    means = found.measured.means
-    count = len(found.markers)
+    means = results.measured.means
+    count = len(results.markers)
     chosen = np.random.default_rng(0).permutation(len(means))[:_RANKED_CELLS]
     matrix = np.full((count, count), np.nan)
     upper = np.triu_indices(count, 1)
-    matrix[upper] = matrix.T[upper] = coexpression(means[chosen].astype(np.float64))
+    correlations = coexpression(means[chosen].astype(np.float64))
+    matrix[upper] = correlations
+    matrix.T[upper] = correlations
     return [[None if np.isnan(value) else value for value in row] for row in matrix.tolist()]
