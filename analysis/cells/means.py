@@ -32,10 +32,14 @@ class Discs:
         height, width = shape
         dy, dx = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1)
         near = np.hypot(dx * mpp[0], dy * mpp[1]) <= CELL_DIAMETER_UM / 2
-        x, y = (np.floor(centres_um[:, i, None] / mpp[i]).astype(int) + d[near] for i, d in enumerate((dx, dy)))
+        # Cells × pixels.
+        x = np.floor(centres_um[:, 0, None] / mpp[0]).astype(int) + dx[near]
+        y = np.floor(centres_um[:, 1, None] / mpp[1]).astype(int) + dy[near]
         self._pixels = y.clip(0, height - 1) * width + x.clip(0, width - 1)
         inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-        self._weights = (inside if counted is None else inside & counted.take(self._pixels)).astype(np.float32)
+        if counted is not None:
+            inside &= counted.take(self._pixels)
+        self._weights = inside.astype(np.float32)
         self._counts = self._weights.sum(axis=1, dtype=np.float64)
 
     def values(self, plane: NDArray[Any]) -> Planes:
@@ -59,14 +63,16 @@ def mask_means(planes: Planes, labels: Labels) -> Means:
 
 
 def mask_centres(labels: Labels, mpp: tuple[float, float]) -> Points:
-    return (mask_means(np.indices(labels.shape, np.float32)[::-1], labels) + 0.5) * mpp
+    xy_planes = np.indices(labels.shape, np.float32)[::-1]
+    return (mask_means(xy_planes, labels) + 0.5) * mpp
 
 
 def as_labels(image: NDArray[np.generic]) -> Labels:
     """A mask that only tells cells from background is split into its connected parts."""
     labels = image.astype(np.int64)
     if len(np.unique(labels[labels > 0])) == 1:
-        return np.asarray(cv2.connectedComponents((labels > 0).view(np.uint8), connectivity=4)[1], np.int64)
+        _, parts = cv2.connectedComponents((labels > 0).view(np.uint8), connectivity=4)
+        return np.asarray(parts, np.int64)
     return labels
 
 

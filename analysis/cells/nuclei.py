@@ -14,19 +14,22 @@ Plane = NDArray[np.float32]
 
 HE_MPP = 0.5
 CONTEXT = 80
-# A nucleus is a spot of about this σ against wider surroundings, and no two peaks are closer than this.
+# A nucleus is a spot of about this σ, against surroundings that are this many times as wide.
 _SPOT_UM = 2.0
 _SURROUNDINGS = 1.5
+# No two peaks are closer than this.
 _APART_UM = 3.0
-# How far it must stand out: in absorbance, and as a share of its surroundings.
-_LEAST_DYE, _LEAST_SHARE = 0.02, 0.05
+# How far a spot must stand out: in absorbance, and as a share of its surroundings.
+_LEAST_DYE = 0.02
+_LEAST_SHARE = 0.05
 # The edge of any stained area stands out too. A nucleus also rises above the floor of every wider square around it.
 _WIDEST_UM = 16
 _LEAST_RISE = 0.1
 # Collagen and blood pass for some haematoxylin. But they add less than this much red absorbance for each of green.
 _LEAST_RED = 0.5
 # A tumour's nucleus shows as a ring of such spots. A spot of this σ replaces those within its radius.
-_LARGE_SPOT_UM, _LARGE_RADIUS_UM = 3.5, 7.5
+_LARGE_SPOT_UM = 3.5
+_LARGE_RADIUS_UM = 7.5
 # It must be nearly as strong as they are, which a clump of small nuclei is not, and round, which a gland's row is not.
 _LARGE_SHARE = 0.8
 _LEAST_ROUNDNESS = 0.4
@@ -40,8 +43,10 @@ def nuclei_in_he(he: Raster) -> Points:
 def nuclei_in_rgb(rgb: Rgb) -> Points:
     """In an image of `HE_MPP`. Whether a pixel is a centre depends on the `CONTEXT` pixels around it."""
     centres = _nuclei(haematoxylin(rgb), HE_MPP, _LEAST_DYE, _LEAST_RISE)
-    spot, around = _blurred(absorbance(rgb) @ np.array([1, -_LEAST_RED, 0], np.float32), _SPOT_UM / HE_MPP)
-    return centres[_at(spot, centres / HE_MPP) > _at(around, centres / HE_MPP)]
+    excess_red = absorbance(rgb) @ np.array([1, -_LEAST_RED, 0], np.float32)
+    spot, around = _blurred(excess_red, _SPOT_UM / HE_MPP)
+    centres_px = centres / HE_MPP
+    return centres[_at(spot, centres_px) > _at(around, centres_px)]
 
 
 def nuclei_in_channel(plane: Plane, mpp: float) -> Points:
@@ -50,16 +55,19 @@ def nuclei_in_channel(plane: Plane, mpp: float) -> Points:
 
 
 def _nuclei(amount: Plane, mpp: float, least: float, least_rise: float = 0) -> Points:
+    """The small spots, with each group of them that is one large nucleus replaced by its centre."""
     _, small, strengths = _spots(amount, mpp, _SPOT_UM, least, least_rise)
     blurred, large, large_strengths = _spots(amount, mpp, _LARGE_SPOT_UM, least)
     parts = spatial.KDTree(small).query_ball_point(large, _LARGE_RADIUS_UM / mpp)
     is_kept = np.ones(len(small), bool)
     is_whole = np.zeros(len(large), bool)
     for index in np.flatnonzero(_is_round(blurred, large)):
-        if len(its := parts[index]) > 1 and large_strengths[index] > _LARGE_SHARE * strengths[its].max():
-            is_kept[its] = False
+        its_parts = parts[index]
+        if len(its_parts) > 1 and large_strengths[index] > _LARGE_SHARE * strengths[its_parts].max():
+            is_kept[its_parts] = False
             is_whole[index] = True
-    return np.asarray((np.vstack([small[is_kept], large[is_whole]]) + 0.5) * mpp, np.float64)
+    centres_px = np.vstack([small[is_kept], large[is_whole]])
+    return np.asarray((centres_px + 0.5) * mpp, np.float64)
 
 
 def _spots(amount: Plane, mpp: float, um: float, least: float, least_rise: float = 0) -> tuple[Plane, Points, Plane]:
@@ -73,13 +81,21 @@ def _spots(amount: Plane, mpp: float, um: float, least: float, least_rise: float
         square = np.ones((round(_WIDEST_UM / mpp) + 1,) * 2, np.uint8)
         peaks &= cv2.morphologyEx(spot, cv2.MORPH_TOPHAT, square) > least_rise
     # A flat top is one peak.
-    centres = np.asarray(cv2.connectedComponentsWithStats(peaks.view(np.uint8))[3][1:], np.float64)
+    _, _, _, centroids = cv2.connectedComponentsWithStats(peaks.view(np.uint8))
+    # The first is that of the background.
+    centres = np.asarray(centroids[1:], np.float64)
     return spot, centres, _at(contrast, centres)
 
 
 def _is_round(image: Plane, peaks: Points) -> NDArray[np.bool_]:
     """By the ratio of its two principal curvatures there."""
-    xx, yy, xy = (_at(np.asarray(cv2.Sobel(image, -1, dx, dy)), peaks) for dx, dy in ((2, 0), (0, 2), (1, 1)))
+
+    def derivative(x_order: int, y_order: int) -> Plane:
+        return _at(np.asarray(cv2.Sobel(image, -1, x_order, y_order)), peaks)
+
+    xx = derivative(2, 0)
+    yy = derivative(0, 2)
+    xy = derivative(1, 1)
     mean = -(xx + yy)
     spread = np.hypot(xx - yy, 2 * xy)
     return np.asarray(mean - spread > _LEAST_ROUNDNESS * (mean + spread))
@@ -91,4 +107,5 @@ def _blurred(image: Plane, sigma: float) -> list[Plane]:
 
 
 def _at(image: Plane, pixels: Points) -> Plane:
-    return np.asarray(image[*pixels.astype(int).T[::-1]])
+    x, y = pixels.astype(int).T
+    return np.asarray(image[y, x])

@@ -11,6 +11,7 @@ from typing import Any
 
 import ijson
 import numpy as np
+from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from multivstain.analysis.cells.label_images import centres_in_labels
@@ -36,9 +37,12 @@ _ALIASES = _UM_ALIASES | {"classification": ("class",), "image": ("slide",)}
 _EXPECTED = "GeoJSON, or the JSON of HoVer-Net or CellViT"
 _JSON_SUFFIXES = (".json", ".geojson")
 # A cell whose centre is just past the edge is left out. One that lies further out is another image's.
-_PAST_EDGE_UM, _ROUNDING_UM = 20, 0.02
+_PAST_EDGE_UM = 20
+_ROUNDING_UM = 0.02
 _WIDEST_CELL_UM = 60
+# A body whose middle is this near to a nucleus is the same cell.
 _NUCLEUS_TO_MIDDLE_UM = 10
+_CELLVIT_KEYS = ("wsi_metadata", "type_map", "processed_patches", "cells")
 
 # What an object's class says that it is.
 _CELL, _NUCLEUS, _BODY, _NO_CELL = range(4)
@@ -77,10 +81,13 @@ def read_centres(
     else:
         centres = _from_own_json(path, bounds, mpp, origin.objective)
     size_um = np.array([bounds.width, bounds.height]) * mpp
-    if not ((centres >= -_PAST_EDGE_UM) & (centres <= size_um + _PAST_EDGE_UM)).all():
+
+    def lie_within(margin_um: float) -> NDArray[np.bool_]:
+        return np.asarray(((centres >= -margin_um) & (centres <= size_um + margin_um)).all(axis=1))
+
+    if not lie_within(_PAST_EDGE_UM).all():
         raise MvsError(f"Some cells in {path} lie outside the H&E.\nGive the cells that were found on that very image.")
-    on_image = ((centres >= -_ROUNDING_UM) & (centres <= size_um + _ROUNDING_UM)).all(axis=1)
-    return moved_inside(centres[on_image], bounds, mpp)
+    return moved_inside(centres[lie_within(_ROUNDING_UM)], bounds, mpp)
 
 
 def moved_inside(centres: Points, bounds: Rect, mpp: Mpp) -> Points:
@@ -111,8 +118,10 @@ def _each_cell_once(objects: Iterable[Found], scale: Mpp = (1, 1)) -> Points:
     nuclei = meanings == _NUCLEUS
     bodies = meanings == _BODY
     if nuclei.any() and bodies.any() and np.isfinite(centres).all():
-        kept[bodies] = KDTree(centres[nuclei]).query(centres[bodies])[0] > _NUCLEUS_TO_MIDDLE_UM
+        to_nucleus_um, _ = KDTree(centres[nuclei]).query(centres[bodies])
+        kept[bodies] = to_nucleus_um > _NUCLEUS_TO_MIDDLE_UM
     centres = centres[kept]
+    # As complex numbers, points are sorted far more quickly than as rows.
     _, firsts = np.unique(centres.round(2) @ (1, 1j), return_index=True)
     return np.asarray(centres[np.sort(firsts)])
 
@@ -138,7 +147,8 @@ def _of_this_image(by_image: Mapping[str, list[Found]], names: Sequence[str], pa
         return next(iter(by_image.values()), [])
     # QuPath may add the name of a series to that of the file.
     pattern = "|".join(rf"{re.escape(name)}( - .*)?" for name in names)
-    if len(own := [image for image in by_image if image and re.fullmatch(pattern, image, re.IGNORECASE)]) != 1:
+    own = [image for image in by_image if image and re.fullmatch(pattern, image, re.IGNORECASE)]
+    if len(own) != 1:
         raise MvsError(
             f"{path} has the cells of {len(by_image)} images, such as {' and '.join(list(by_image)[:2])}, and their "
             "names do not tell which is this slide.\nExport this slide's cells alone."
@@ -148,20 +158,21 @@ def _of_this_image(by_image: Mapping[str, list[Found]], names: Sequence[str], pa
 
 def _from_geojson(path: Path, prefix: str, mpp: Mpp) -> Points:
     """In a file without detections, annotations count if each part of them is a point, or as small as a cell."""
-    widest = _WIDEST_CELL_UM / min(mpp)
+    widest_px = _WIDEST_CELL_UM / min(mpp)
     kinds = set[str]()
 
     def objects(wanted: Sequence[str]) -> Iterator[Found]:
         with json_stream(path, _EXPECTED) as stream:
             for feature in ijson.items(stream, prefix, use_float=True):
-                kinds.add(kind := object_type(feature, "cell"))
+                kind = object_type(feature, "cell")
+                kinds.add(kind)
                 if kind not in wanted:
                     continue
                 geometry = feature.get("nucleusGeometry") or feature["geometry"]
                 meaning = _meaning(class_of(feature))
-                if kind == "annotation" and not _is_cell_sized(geometry, widest):
+                if kind == "annotation" and not _is_cell_sized(geometry, widest_px):
                     raise _no_cells(path)
-                for x, y in _centres(geometry, widest, is_one=kind != "annotation"):
+                for x, y in _centres(geometry, widest_px, is_one=kind != "annotation"):
                     yield float(x), float(y), meaning
 
     centres = _each_cell_once(objects(CELL_TYPES), mpp)
@@ -181,21 +192,26 @@ def _outlines(geometry: Any) -> list[Any]:
     return [rings[0] for rings in polygons]
 
 
-def _is_cell_sized(geometry: Any, widest: float) -> bool:
+def _is_cell_sized(geometry: Any, widest_px: float) -> bool:
     if not geometry["type"].endswith("Polygon"):
         return bool(geometry["type"].endswith("Point"))
-    return all(np.ptp(outline, axis=0).max() <= widest for outline in _outlines(geometry))
+    return all(np.ptp(outline, axis=0).max() <= widest_px for outline in _outlines(geometry))
 
 
-def _centres(geometry: Any, widest: float, *, is_one: bool) -> list[Any]:
+def _centres(geometry: Any, widest_px: float, *, is_one: bool) -> list[Any]:
     """Each point is a cell. Of one cell in several parts the largest counts, but parts far apart are not one cell."""
     kind = geometry["type"]
     coordinates = geometry["coordinates"]
+    if kind == "Point":
+        return [coordinates[:2]]
     if kind.endswith("Point"):
-        return [point[:2] for point in ([coordinates] if kind == "Point" else coordinates)]
+        return [point[:2] for point in coordinates]
     parts = list(map(_area_and_centre, _outlines(geometry)))
     centres = [centre for _, centre in parts]
-    return [max(parts)[1]] if len(parts) > 1 and is_one and np.ptp(centres, axis=0).max() <= widest else centres
+    if len(parts) > 1 and is_one and np.ptp(centres, axis=0).max() <= widest_px:
+        _, of_largest = max(parts)
+        return [of_largest]
+    return centres
 
 
 def _area_and_centre(ring: list[list[float]]) -> tuple[float, tuple[float, float]]:
@@ -205,30 +221,39 @@ def _area_and_centre(ring: list[list[float]]) -> tuple[float, tuple[float, float
     for point in ring:
         x, y = point[0] - left, point[1] - top
         cross = last_x * y - x * last_y
-        area = area + cross
-        sum_x = sum_x + (last_x + x) * cross
-        sum_y = sum_y + (last_y + y) * cross
+        area += cross
+        sum_x += (last_x + x) * cross
+        sum_y += (last_y + y) * cross
         last_x = x
         last_y = y
-    return abs(area), (left + sum_x / 3 / area, top + sum_y / 3 / area) if area else (left, top)
+    if not area:
+        return 0.0, (left, top)
+    return abs(area), (left + sum_x / 3 / area, top + sum_y / 3 / area)
 
 
 def _from_own_json(path: Path, bounds: Rect, mpp: Mpp, objective: float | None) -> Points:
     """CellViT lists its cells in QuPath's frame. HoVer-Net numbers them, and knows nothing of bounds."""
     with json_stream(path, _EXPECTED) as stream:
         opening = (value for prefix, _, value in ijson.parse(stream, use_float=True) if prefix in ("", "mag"))
-        _, first_key, magnification = (next(opening, None) for _ in range(3))
-    if first_key in ("wsi_metadata", "type_map", "processed_patches", "cells"):
+        # The first event is the opening brace, and the third is a magnification only if the first key is "mag".
+        next(opening, None)
+        first_key = next(opening, None)
+        magnification = next(opening, None)
+    if first_key in _CELLVIT_KEYS:
         with json_stream(path, _EXPECTED) as stream:
             centroids = ijson.items(stream, "cells.item.centroid", use_float=True)
             return _each_cell_once(((x, y, _CELL) for x, y in centroids), mpp)
     with json_stream(path, _EXPECTED) as stream:
         nuclei = ijson.kvitems(stream, "nuc" if first_key in ("mag", "nuc") else "", use_float=True)
-        centres = _each_cell_once((x, y, _CELL) for x, y in (nucleus["centroid"] for _, nucleus in nuclei))
+        centroids = (nucleus["centroid"] for _, nucleus in nuclei)
+        centres = _each_cell_once((x, y, _CELL) for x, y in centroids)
         zoom = _zoom_from(magnification, objective, mpp) if first_key == "mag" and magnification else 1
     return np.asarray((centres * zoom - (bounds.left, bounds.top)) * mpp)
 
 
 def _zoom_from(magnification: float, objective: float | None, mpp: Mpp) -> float:
     """HoVer-Net scales a slide by the objective that it states. A converted file has only its pixel size to go by."""
-    return objective / magnification if objective else 2.0 ** round(math.log2(10 / magnification / mpp[0]))
+    if objective:
+        return objective / magnification
+    # A 10x objective gives pixels of about 1 µm, and objectives differ by powers of two.
+    return 2.0 ** round(math.log2(10 / magnification / mpp[0]))
