@@ -19,7 +19,9 @@ _UNMIXING = np.linalg.pinv(np.array([HAEMATOXYLIN, EOSIN], np.float32))
 
 def absorbance(rgb: Rgb) -> NDArray[np.float32]:
     """−ln(I / 255) of each channel."""
-    return np.asarray(cv2.LUT(rgb.reshape(-1, 1), _ABSORBANCE) if rgb.size else [], np.float32).reshape(rgb.shape)
+    if not rgb.size:
+        return np.empty(rgb.shape, np.float32)
+    return np.asarray(cv2.LUT(rgb.reshape(-1, 1), _ABSORBANCE), np.float32).reshape(rgb.shape)
 
 
 def haematoxylin(rgb: Rgb) -> NDArray[np.float32]:

@@ -1,7 +1,5 @@
 """Images that fit in memory: arrays, PNGs and multiplex OME-TIFFs."""
 
-import hashlib
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +15,7 @@ from numpy.typing import NDArray
 from multivstain.card import FORMAT, Marker, check_marker_count
 from multivstain.errors import MvsError, SlideError
 from multivstain.slides.checks.pixel_size import physical_size
+from multivstain.slides.ome_xml import ome_xml_of
 from multivstain.slides.raster import Mpp, Rgb
 from multivstain.slides.readers.opened import check_decodable
 
@@ -60,7 +59,8 @@ def read_array(path: Path) -> NDArray[Any]:
 
 
 def write_png(path: Path, rgb: Rgb) -> None:
-    cv2.imencode(".png", cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))[1].tofile(path)
+    _, encoded = cv2.imencode(".png", cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))
+    encoded.tofile(path)
 
 
 def read_multiplex(path: Path) -> Multiplex:
@@ -77,10 +77,12 @@ def read_multiplex(path: Path) -> Multiplex:
     except Exception as error:  # Each codec has its own error type.
         raise SlideError(f"Cannot read {path}: {error}.\n{fix}") from error
     pixels = root.find("{*}Image/{*}Pixels")
-    names = [] if pixels is None else [c.get("Name", "").strip() for c in pixels.iterfind("{*}Channel")]
+    elements = [] if pixels is None else pixels.findall("{*}Channel")
+    names = [element.get("Name", "").strip() for element in elements]
     if pixels is None or not names or not all(names):
         raise SlideError(f"{path} does not name its channels, and markers are never matched by position.\n{fix}")
-    if doubled := [name for name in names if sum(other.casefold() == name.casefold() for other in names) > 1]:
+    folded = [name.casefold() for name in names]
+    if doubled := [name for name in names if folded.count(name.casefold()) > 1]:
         raise SlideError(f"{path} has two channels named {doubled[0]}.\n{fix}")
     channels = np.moveaxis(channels, (axes.index("Y"), axes.index("X")), (-2, -1))
     channels = channels.reshape(-1, *channels.shape[-2:])
@@ -88,7 +90,7 @@ def read_multiplex(path: Path) -> Multiplex:
         raise SlideError(f"{path} names {len(names)} channels but holds {len(channels)} planes.\n{fix}")
     if not np.isfinite(channels).all():
         raise SlideError(f"{path} holds NaN or infinite values.\nReplace them, or leave this image out.")
-    fluors = [channel.get("Fluor", "") for channel in pixels.iterfind("{*}Channel")]
+    fluors = [element.get("Fluor", "") for element in elements]
     return Multiplex(channels, names, physical_size(pixels, path), _scaling(root, names, path), fluors)
 
 
@@ -96,23 +98,12 @@ def write_multiplex(
     path: Path, values: NDArray[Any], names: Sequence[str], mpp: float, markers: tuple[Marker, ...] | None = None
 ) -> None:
     """Markers × height × width. Each file holds its own scaling, the `markers`, so no table can part the two."""
-    scaling = markers and {
-        "Namespace": _SCALING_NAMESPACE,
-        "scaling": msgspec.json.encode(_Scaling(FORMAT, markers)).decode(),
-    }
-    # The usual UUID holds the time and the machine's network address.
-    ome = tifffile.OmeXml(UUID=str(uuid.uuid5(uuid.NAMESPACE_OID, hashlib.sha256(values.tobytes()).hexdigest())))
-    ome.addimage(
-        values.dtype,
-        values.shape,
-        (len(values), 1, 1, values.shape[1], values.shape[2], 1),
-        axes="CYX",
-        PhysicalSizeX=mpp,
-        PhysicalSizeY=mpp,
-        Channel={"Name": list(names)},
-        **{"MapAnnotation": scaling} if scaling else {},
+    maps = {}
+    if markers:
+        maps[_SCALING_NAMESPACE] = {"scaling": msgspec.json.encode(_Scaling(FORMAT, markers)).decode()}
+    description = ome_xml_of(
+        values.shape, values.dtype, (mpp, mpp), names, maps, identity=values.tobytes(), creator=SOFTWARE
     )
-    description = ome.tostring(declaration=True).encode()
     tifffile.imwrite(
         path,
         values,

@@ -13,7 +13,8 @@ from multivstain.slides.raster import Rgb
 _DYES = np.array([HAEMATOXYLIN, EOSIN, np.cross(HAEMATOXYLIN, EOSIN)])
 _DYE_STRENGTH = (0.45, 1.5)
 # An overstained section has haematoxylin in its cytoplasm, and a poorly blued one has pink nuclei.
-_MOST_EOSIN_MOVED, _MOST_HAEMATOXYLIN_MOVED = 0.5, 0.4
+_MOST_EOSIN_MOVED = 0.5
+_MOST_HAEMATOXYLIN_MOVED = 0.4
 _HUE_JITTER = 0.055
 _GAMMA = (0.75, 1.6)
 # Old or overstained slides have little more than one hue, so colour alone tells nothing there.

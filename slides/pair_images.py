@@ -22,7 +22,8 @@ from multivstain.slides.raster import ArrayRaster, Rgb, read
 from multivstain.slides.resample import resampled
 from multivstain.slides.slide import read_rgb
 
-HE_MPP, PROTEIN_MPP = 0.25, 1.0
+HE_MPP = 0.25
+PROTEIN_MPP = 1.0
 DOWNSCALE = round(PROTEIN_MPP / HE_MPP)
 
 _FULL_SCALE_PERCENTILE = 99.9
@@ -56,16 +57,23 @@ def read_pair(pair: Pair, markers: Sequence[Marker], he_mpp: float = HE_MPP) -> 
     if not height or not width:
         raise MvsError(f"{pair.he} is smaller than one output pixel.\nLeave this pair out.")
     size = round(raster.extent.width / downscale), round(raster.extent.height / downscale)
-    protein = resized(_scaled_channels(multiplex, markers, pair.protein), size)[:, :height, :width].clip(0, 1)
-    return PairImages(read(raster, Rect.sized(width, height).scaled(downscale)), protein, scanned)
+    channels = _scaled_channels(multiplex, markers, pair.protein)
+    protein = resized(channels, size)[:, :height, :width].clip(0, 1)
+    he = read(raster, Rect.sized(width, height).scaled(downscale))
+    return PairImages(he, protein, scanned)
 
 
 def read_pair_shape(pair: Pair) -> tuple[int, int]:
     """The height and width that `read_pair` will give, to a pixel. The H&E is read only if nothing else tells."""
     multiplex = read_multiplex(pair.protein)
-    source = multiplex.mpp and (multiplex.channels.shape[1:], multiplex.mpp)
-    (height, width), (x, y) = source or ((he := _he_of(pair, multiplex)).extent.shape, he.mpp)
-    return int(height * y / PROTEIN_MPP + 1e-3), int(width * x / PROTEIN_MPP + 1e-3)
+    if multiplex.mpp:
+        height, width = multiplex.channels.shape[1:]
+        mpp_x, mpp_y = multiplex.mpp
+    else:
+        he = _he_of(pair, multiplex)
+        height, width = he.extent.shape
+        mpp_x, mpp_y = he.mpp
+    return int(height * mpp_y / PROTEIN_MPP + 1e-3), int(width * mpp_x / PROTEIN_MPP + 1e-3)
 
 
 def resized(planes: Planes, size: tuple[int, int]) -> Planes:
@@ -82,11 +90,7 @@ def fit_markers(training: Sequence[Pair]) -> tuple[Marker, ...]:
     """
     first = read_multiplex(training[0].protein)
     if first.markers:
-        if blank := [marker.name for marker in first.markers if marker.is_blank]:
-            log.warning("%s has no signal in the training split, and is left out.", ", ".join(blank))
-        if len(blank) == len(first.markers):
-            raise MvsError("There is no marker to learn.\nRun mvs-prepare with other --markers.")
-        return tuple(marker for marker in first.markers if not marker.is_blank)
+        return _without_blanks(first.markers)
     names = first.names
     kinds = {}
     percentiles = []
@@ -103,12 +107,24 @@ def fit_markers(training: Sequence[Pair]) -> tuple[Marker, ...]:
     peak = np.max(peaks, axis=0)
     if empty := [name for name, value in zip(names, peak, strict=True) if value <= 0]:
         raise MvsError(f"{', '.join(empty)} is zero in every training image.\nRemove that channel.")
-    scaled_to = 255.0 if "uint8" in kinds else 1.0 if "float" in kinds and peak.max() <= 1 else None
+    scaled_to = None
+    if "uint8" in kinds:
+        scaled_to = 255.0
+    elif "float" in kinds and peak.max() <= 1:
+        scaled_to = 1.0
     scales = np.where(percentile > 0, percentile, peak)
     return tuple(
         Marker(name, colour, scaled_to or float(scale), "intensity" if scaled_to else "counts")
         for name, colour, scale in zip(names, marker_colours(names), scales, strict=True)
     )
+
+
+def _without_blanks(markers: Sequence[Marker]) -> tuple[Marker, ...]:
+    if blank := [marker.name for marker in markers if marker.is_blank]:
+        log.warning("%s has no signal in the training split, and is left out.", ", ".join(blank))
+    if len(blank) == len(markers):
+        raise MvsError("There is no marker to learn.\nRun mvs-prepare with other --markers.")
+    return tuple(marker for marker in markers if not marker.is_blank)
 
 
 def _scaled_channels(multiplex: Multiplex, markers: Sequence[Marker], path: Path) -> NDArray[np.float32]:
@@ -135,6 +151,7 @@ def in_order(multiplex: Multiplex, names: Sequence[str], path: Path) -> NDArray[
 
 
 def _he_of(pair: Pair, multiplex: Multiplex) -> ArrayRaster:
+    """The H&E, with the pixel size that the table gives or that the protein image implies."""
     pixels = read_rgb(pair.he, pair.colour)
     he_sides = np.array(pixels.shape[1::-1])
     protein_sides = np.array(multiplex.channels.shape[:0:-1])
@@ -145,8 +162,9 @@ def _he_of(pair: Pair, multiplex: Multiplex) -> ArrayRaster:
     check_fine_enough(mpp, HE_MPP, name=str(pair.he), option=option)
     # Each comparison allows for the rounding of the protein image's size to whole pixels.
     tolerance = _FIELD_TOLERANCE + 1 / protein_sides.min()
-    square = math.isclose(*(implied or (ratio_x, ratio_y)), rel_tol=tolerance)
-    if not square or (implied and not np.allclose(implied, mpp, rtol=tolerance, atol=0)):
+    has_square_pixels = math.isclose(*(implied or (ratio_x, ratio_y)), rel_tol=tolerance)
+    sizes_agree = not implied or np.allclose(implied, mpp, rtol=tolerance, atol=0)
+    if not (has_square_pixels and sizes_agree):
         protein_size = f" at {multiplex.mpp[0]:g} µm" if multiplex.mpp else ""
         raise MvsError(
             f"{pair.he} ({he_sides[0]} × {he_sides[1]} px at {mpp[0]:g} µm) and {pair.protein} "

@@ -15,10 +15,12 @@ from multivstain.slides.readers.jpeg_tiles import JpegTiles
 from multivstain.workers import Spread
 
 # warpAffine rounds coordinates relative to its own origin, so it is always called on this fixed grid.
-_WARP_CELL = 256
+_WARP_SQUARE = 256
 _REDUCE_SOURCE_SIDE = 2048
 # Pixel sizes come from rounded tags: 0.12500001 is an exact half of 0.25.
 _SLACK = 1e-6
+# A level serves even if its pixels are this many times as large as those asked for.
+_MOST_ENLARGEMENT = 1.1
 
 
 def as_model_input(raster: Raster, geometry: Geometry) -> Raster:
@@ -33,7 +35,8 @@ def as_model_input(raster: Raster, geometry: Geometry) -> Raster:
 
 def from_pyramid(levels: Sequence[Raster], mpp: Mpp) -> Raster:
     """Resampled from the coarsest level that is fine enough."""
-    return resampled(([level for level in levels if level.mpp[0] <= 1.1 * mpp[0]] or levels[:1])[-1], mpp)
+    fine_enough = [level for level in levels if level.mpp[0] <= _MOST_ENLARGEMENT * mpp[0]]
+    return resampled(fine_enough[-1] if fine_enough else levels[0], mpp)
 
 
 def resampled(raster: Raster, mpp: Mpp) -> Raster:
@@ -66,8 +69,8 @@ class Reduced:
         return self.source.mpp[0] * self.factor, self.source.mpp[1] * self.factor
 
     def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
-        def reduce(cell: Rect) -> None:
-            part = cell & rect
+        def reduce(square: Rect) -> None:
+            part = square & rect
             wanted = part.scaled(self.factor)
             present = wanted & self.source.extent
             pixels = read(self.source, present)
@@ -86,23 +89,23 @@ class Warped:
     mpp: Mpp
 
     def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
-        grid = rect.on_grid(_WARP_CELL)
-        held = self._source_of(grid.scaled(_WARP_CELL))
+        grid = rect.on_grid(_WARP_SQUARE)
+        held = self._source_of(grid.scaled(_WARP_SQUARE))
         pixels = read(self.source, held, spread)
 
         def warp_row(row: int) -> None:
             for column in range(grid.left, grid.right):
-                cell = Rect.of_grid(column, row, _WARP_CELL, _WARP_CELL)
-                crop = self._source_of(cell)
-                part = cell & rect
-                x, y = self._source_xy(cell.left, cell.top)
+                square = Rect.of_grid(column, row, _WARP_SQUARE, _WARP_SQUARE)
+                crop = self._source_of(square)
+                part = square & rect
+                x, y = self._source_xy(square.left, square.top)
                 out[part.within(rect)] = cv2.warpAffine(
                     pixels[crop.within(held)],
                     np.array([[self.step[0], 0, x - crop.left], [0, self.step[1], y - crop.top]]),
-                    (_WARP_CELL, _WARP_CELL),
+                    (_WARP_SQUARE, _WARP_SQUARE),
                     flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
                     borderMode=cv2.BORDER_REPLICATE,
-                )[part.within(cell)]
+                )[part.within(square)]
 
         spread(warp_row, range(grid.top, grid.bottom))
 

@@ -1,5 +1,6 @@
 """How a resampled view follows from a slide's JPEG tiles, in a form that a GPU can repeat after decoding them."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,8 +38,8 @@ class Recipe:
     def source_of(self, rect: Rect) -> Rect:
         """The pixels of the tiles that a `rect` of the view needs. It may reach past the view, which is mirrored."""
         columns, rows = self._positions(rect)
-        low, high = (int(columns.min()), int(rows.min())), (np.ceil(columns.max()), np.ceil(rows.max()))
-        return Rect(*low, int(high[0]) + 1, int(high[1]) + 1).scaled(self.factor) & self.tiles.extent
+        reduced = Rect(int(columns.min()), int(rows.min()), math.ceil(columns.max()) + 1, math.ceil(rows.max()) + 1)
+        return reduced.scaled(self.factor) & self.tiles.extent
 
     def sampling_of(self, rect: Rect) -> Sampling | None:
         """From its source to `rect`. None where they are the same."""
@@ -47,16 +48,14 @@ class Recipe:
         columns, rows = ((each - int(each.min())).astype(np.float32) for each in self._positions(rect))
         return Sampling(self.factor, columns, rows)
 
-    def _positions(self, rect: Rect) -> list[NDArray[np.float64]]:
+    def _positions(self, rect: Rect) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Of its columns and its rows, among the reduced pixels."""
         reduced = self.tiles.extent.on_grid(self.factor)
-        return [
-            ((_mirrored(np.arange(start, stop), size) + 0.5) * step - 0.5).clip(0, available - 1)
-            for start, stop, size, step, available in (
-                (rect.left, rect.right, self.extent.width, self.step[0], reduced.width),
-                (rect.top, rect.bottom, self.extent.height, self.step[1], reduced.height),
-            )
-        ]
+        columns = _mirrored(np.arange(rect.left, rect.right), self.extent.width)
+        rows = _mirrored(np.arange(rect.top, rect.bottom), self.extent.height)
+        x = (columns + 0.5) * self.step[0] - 0.5
+        y = (rows + 0.5) * self.step[1] - 0.5
+        return x.clip(0, reduced.width - 1), y.clip(0, reduced.height - 1)
 
 
 def recipe_of(view: Raster) -> Recipe | None:
@@ -68,8 +67,13 @@ def recipe_of(view: Raster) -> Recipe | None:
     if isinstance(view, Warped):
         step = view.step
         view = view.source
-    view, factor = (view.source, view.factor) if isinstance(view, Reduced) else (view, 1)
-    return Recipe(view, extent, factor, step) if isinstance(view, JpegTiles) and factor <= _MOST_FACTOR else None
+    factor = 1
+    if isinstance(view, Reduced):
+        factor = view.factor
+        view = view.source
+    if isinstance(view, JpegTiles) and factor <= _MOST_FACTOR:
+        return Recipe(view, extent, factor, step)
+    return None
 
 
 def _mirrored(indices: NDArray[np.intp], size: int) -> NDArray[np.intp]:

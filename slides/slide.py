@@ -51,7 +51,7 @@ class Slide:
     ) -> None:
         self.path = path
         self._colour = colour
-        self._given = mpp
+        self._given_mpp = mpp
         self._field_um = field_um
         self._option = option
         with ExitStack() as stack, decoding(path):
@@ -80,15 +80,16 @@ class Slide:
         field = self._field_um
         if field and not self.states_sound_size:
             claimed = field[0] / self.bounds.width, field[1] / self.bounds.height
-        return checked_mpp(claimed, self._given, name=str(self.path), option=self._option)
+        return checked_mpp(claimed, self._given_mpp, name=str(self.path), option=self._option)
 
     @cached_property
     def levels(self) -> list[Raster]:
         """Finest first."""
         with decoding(self.path):
             levels = self._scan.levels(self.mpp)
-            if self._colour == "raw" or not (profile := self._scan.profile()):
-                return levels
+            profile = None if self._colour == "raw" else self._scan.profile()
+        if not profile:
+            return levels
         from multivstain.slides.readers.icc import in_srgb
 
         return in_srgb(levels, profile, self.path)
@@ -116,15 +117,16 @@ class Slide:
 
     def stamp(self) -> str:
         """A hash of the files' sizes and times. While it stays the same, the checksum need not be read again."""
-        states = [(state.size, state.written_ns) for state in self._states]
+        states = _sizes_and_times(self._states)
         return hashlib.sha256(f"{self.fingerprint()} {states}".encode()).hexdigest()[:16]
 
     def check_unchanged(self, checksum: str | None = None) -> None:
         """Since it was opened. An earlier `checksum` also shows a copy over it that kept its size and time."""
         with decoding(self.path):
             states = _states_of(self.files)
-        is_rewritten = [state[:2] for state in states] != [state[:2] for state in self._states]
-        if is_rewritten or (checksum and states != self._states and checksum != self.checksum()):
+        is_rewritten = _sizes_and_times(states) != _sizes_and_times(self._states)
+        is_touched = states != self._states
+        if is_rewritten or (is_touched and checksum and checksum != self.checksum()):
             raise SlideError(f"{self.path} changed while it was being read.\nWait until it is whole, and try again.")
 
 
@@ -136,6 +138,10 @@ class _State(NamedTuple):
 
 def _states_of(files: Sequence[Path]) -> list[_State]:
     return [_State(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(Path.stat, files)]
+
+
+def _sizes_and_times(states: Sequence[_State]) -> list[tuple[int, int]]:
+    return [(state.size, state.written_ns) for state in states]
 
 
 def read_rgb(path: Path, colour: Colour = "raw") -> Rgb:
@@ -183,8 +189,16 @@ def _open(path: Path, stack: ExitStack) -> Scan:
 
 def _open_array(path: Path) -> Scan:
     values = read_array(path)
-    values = np.moveaxis(values, 0, -1) if values.ndim == 3 and len(values) == 3 else values
+    if values.ndim == 3 and len(values) == 3:
+        values = np.moveaxis(values, 0, -1)
     if values.ndim != 3 or values.shape[2] != 3:
         raise not_colour(path)
     rgb = np.ascontiguousarray(Samples.judged_by(values, path, alpha=False).as_rgb(values))
-    return Scan([path], Rect.sized(*rgb.shape[1::-1]), None, lambda mpp: [ArrayRaster(rgb, mpp)], lambda: None)
+    height, width, _ = rgb.shape
+    return Scan(
+        files=[path],
+        bounds=Rect.sized(width, height),
+        claimed_mpp=None,
+        levels=lambda mpp: [ArrayRaster(rgb, mpp)],
+        profile=lambda: None,
+    )

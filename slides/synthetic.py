@@ -49,21 +49,23 @@ def generate_section(width: int, height: int, *, seed: int = 0, glass: bool = Fa
     for x, y, angle, radius in random.random((width * height // _PIXELS_PER_STROMAL_CELL + 1, 4)):
         axes = (22, 7) if radius < 0.4 else (round(9 + 5 * radius), round(8 + 4 * radius))
         cv2.ellipse(nuclei, (int(x * width), int(y * height)), axes, 180 * angle, 0, 360, (1,), -1)
-    for cell in Rect.sized(width, height).squares(_GLAND_SPACING):
-        centre = np.array([cell.left, cell.top]) + _GLAND_SPACING / 2 + random.uniform(-70, 70, 2)
+    for square in Rect.sized(width, height).squares(_GLAND_SPACING):
+        centre = np.array([square.left, square.top]) + _GLAND_SPACING / 2 + random.uniform(-70, 70, 2)
         _draw_gland(nuclei, epithelium, lumen, centre, round(random.uniform(160, 235)), random)
 
     tissue = np.ones((height, width), bool)
     if glass:
         rows, columns = (np.linspace(-1, 1, side, dtype=np.float32) ** 2 for side in (height, width))
-        tissue = rows[:, None] + columns + 0.06 * noise(*[max(width, height) // 6 + 1] * 2) < 0.62
+        edge_grain = max(width, height) // 6 + 1
+        tissue = rows[:, None] + columns + 0.06 * noise(edge_grain, edge_grain) < 0.62
     is_nucleus = (nuclei > 0) & tissue
     is_epithelium = (epithelium > 0) & (lumen == 0) & tissue
     solid = tissue & (lumen == 0)
     grain = noise(4, 4)
     stroma = np.clip(0.55 + 0.2 * noise(40, 8) + 0.12 * noise(10, 30), 0.02, None)
     eosin = np.where(is_nucleus, 0.25, np.where(is_epithelium, 0.8, stroma)) * (1 + 0.1 * grain)
-    haematoxylin = np.where(is_nucleus, np.float32(1), np.where(is_epithelium, np.float32(0.3), np.float32(0.08)))
+    in_cytoplasm = np.where(is_epithelium, np.float32(0.3), np.float32(0.08))
+    haematoxylin = np.where(is_nucleus, np.float32(1), in_cytoplasm)
     dyes = cv2.merge([haematoxylin * (1 + 0.2 * grain) * solid, eosin * solid])
     absorbance = cv2.transform(cv2.GaussianBlur(dyes, (0, 0), 1.0), np.array([_HAEMATOXYLIN, _EOSIN]).T)
     rgb = cv2.convertScaleAbs(cv2.exp(-absorbance), alpha=_GLASS)
@@ -137,4 +139,4 @@ def _encoded_tiles(rgb: Rgb, extent: Rect, side: int, encode: Callable[[Rgb], by
         rows = rgb.take(range(top, top + side), axis=0, mode="wrap")
         return encode(rows.take(range(left, left + side), axis=1, mode="wrap"))
 
-    return (encoded(cell.left % width, cell.top % height) for cell in extent.squares(side))
+    return (encoded(square.left % width, square.top % height) for square in extent.squares(side))

@@ -14,6 +14,7 @@ Image = NDArray[np.float32]
 # 3 × 3, on columns of (x, y, 1).
 Affine = NDArray[np.floating]
 
+# The σ in pixels of the blurs between which detail is kept, and of the one over which its contrast is evened out.
 _FINEST = 0.8
 _COARSEST = 3.0
 _NEIGHBOURHOOD = 6.0
@@ -22,6 +23,8 @@ _LEAST_CONTRAST = 0.3
 _ANGLES = 90
 _BLOCK = 768
 LEAST_OVERLAP = 0.4
+# Refining closes a gap of this share of a region's side.
+_REFINABLE_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -53,13 +56,20 @@ def agreement(template: Image, image: Image, to_image: Affine) -> Agreement:
     inside = pulled(np.ones_like(image), to_image, template.shape).astype(np.float32) > 0.99
     if inside.mean() < LEAST_OVERLAP:
         return Agreement()
-    a, b = ((x - x[inside].mean()) * inside for x in (template, pulled(image, to_image, template.shape).astype("f4")))
+
+    def centred(values: Image) -> Image:
+        return np.asarray((values - values[inside].mean()) * inside)
+
+    a = centred(template)
+    b = centred(pulled(image, to_image, template.shape).astype(np.float32))
     norm = math.sqrt(float((a * a).sum()) * float((b * b).sum()))
     # Bartlett's formula: the variance of a chance correlation is that of the circular one, over all shifts.
-    chance = float(np.fft.irfft2(np.fft.rfft2(a) * np.fft.rfft2(b).conj(), a.shape).std()) / math.sqrt(inside.mean())
+    circular = np.fft.irfft2(np.fft.rfft2(a) * np.fft.rfft2(b).conj(), a.shape)
+    chance = float(circular.std()) / math.sqrt(inside.mean())
     if norm < 1e-6 or not chance:
         return Agreement()
-    return Agreement(float((a * b).sum()) / norm, float((a * b).sum()) / chance)
+    product = float((a * b).sum())
+    return Agreement(correlation=product / norm, score=product / chance)
 
 
 def candidates(template: Image, image: Image, count: int) -> list[Affine]:
@@ -85,7 +95,8 @@ def candidates(template: Image, image: Image, count: int) -> list[Affine]:
 
 def differ(first: Affine, second: Affine, size: tuple[float, ...]) -> bool:
     """Whether two placements of something `size` wide and high part by more than refining would close."""
-    return bool(np.linalg.norm((first - second) @ corners(size), axis=0).max() > 0.15 * math.sqrt(math.prod(size)))
+    gaps = np.linalg.norm((first - second) @ corners(size), axis=0)
+    return bool(gaps.max() > _REFINABLE_SHARE * math.sqrt(math.prod(size)))
 
 
 def corners(size: tuple[float, ...]) -> NDArray[np.float64]:
@@ -97,8 +108,10 @@ def translation(x: float, y: float) -> Affine:
 
 
 def _on_canvas(shape: tuple[int, ...], side: int, index: int) -> Affine:
+    """The map that puts an image in the middle of a square canvas, in the orientation of that `index`."""
     mirrored, step = divmod(index, _ANGLES)
-    cos, sin = math.cos(2 * math.pi * step / _ANGLES), math.sin(2 * math.pi * step / _ANGLES)
+    angle = 2 * math.pi * step / _ANGLES
+    cos, sin = math.cos(angle), math.sin(angle)
     turn = np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]]) @ np.diag([-1 if mirrored else 1, 1, 1])
     return np.asarray(translation(side / 2, side / 2) @ turn @ translation((1 - shape[1]) / 2, (1 - shape[0]) / 2))
 

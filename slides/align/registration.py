@@ -5,7 +5,6 @@ Placements map µm in the region to µm in the H&E, each from its top left corne
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import cv2
@@ -34,7 +33,8 @@ _LEAST_SEARCH_SIDE = 40
 _JUDGED_SIDE = 300
 _FINEST_SIDE = 1100
 _SEARCH_PIXELS = 3e6
-_CANDIDATES_IN_A_FIELD, _CANDIDATES_IN_A_SLIDE = 5, 16
+_CANDIDATES_IN_A_FIELD = 5
+_CANDIDATES_IN_A_SLIDE = 16
 # Sections shrink and stretch by a few percent. A fit that needs more has found something else.
 _MOST_STRETCH = 1.15
 # Stretching always fits a little better, if only to noise. It must raise the score by this much.
@@ -81,14 +81,13 @@ class Registration:
             reach = 1.5 * max(self.size_um)
             area = translation(near_um[0] - reach, near_um[1] - reach) @ corners((2 * reach, 2 * reach))
         area_um2 = float(np.ptp(area[:2], axis=1).prod())
-        wanted = np.clip(
-            math.sqrt(area_um2 / _SEARCH_PIXELS), *self._side_um / np.array([_SEARCH_SIDE, _LEAST_SEARCH_SIDE])
-        )
+        affordable_mpp = math.sqrt(area_um2 / _SEARCH_PIXELS)
+        wanted = np.clip(affordable_mpp, self._side_um / _SEARCH_SIDE, self._side_um / _LEAST_SEARCH_SIDE)
         mpp = max(float(wanted), self._finest)
-        template, template_um = self._template(mpp)
-        image, image_um = self._he(area, mpp)
+        template, template_to_um = self._template(mpp)
+        image, image_to_um = self._he(area, mpp)
         count = _CANDIDATES_IN_A_SLIDE if area_um2 > 4 * self._side_um**2 else _CANDIDATES_IN_A_FIELD
-        found = [image_um @ to @ np.linalg.inv(template_um) for to in candidates(template, image, count)]
+        found = [image_to_um @ to @ np.linalg.inv(template_to_um) for to in candidates(template, image, count)]
         # Each of 180 orientations is tried about every three pixels.
         needed = math.sqrt(2 * math.log(180 * max(1.0, image.size / 9))) + _MARGIN
         steps = self._steps(mpp)
@@ -98,7 +97,8 @@ class Registration:
             return Match(np.eye(3), Agreement(), needed)
         placement, best = tried[0]
         rival = next((fit.score for other, fit in tried if differ(placement, other, self.size_um)), 0.0)
-        return Match(self._refined(placement, steps[len(judged) :], best)[0], best, needed, rival)
+        placement, _ = self._refined(placement, steps[len(judged) :], best)
+        return Match(placement, best, needed, rival)
 
     def from_guess(self, guess: Affine, *, refine: bool) -> Match:
         """The guess stands, unless there is a clear match close to it."""
@@ -108,7 +108,8 @@ class Registration:
             placement, fit = self._refined(guess, steps)
             if fit.score >= needed and not differ(placement, guess, self.size_um):
                 return Match(placement, fit, needed)
-        return Match(guess, self._refined(guess, steps, move=False)[1], needed)
+        _, fit = self._refined(guess, steps, move=False)
+        return Match(guess, fit, needed)
 
     def _steps(self, coarsest: float) -> list[float]:
         """Pixel sizes down to the finest, each about half the last."""
@@ -121,13 +122,13 @@ class Registration:
         """Sections that share their architecture but few nuclei agree less at each step, and stop early."""
         best = best or Agreement()
         for mpp in steps:
-            template, template_um = self._template(mpp)
-            image, image_um = self._he(placement @ corners(self.size_um), mpp, margin=12)
-            start = np.linalg.inv(image_um) @ placement @ template_um
+            template, template_to_um = self._template(mpp)
+            image, image_to_um = self._he(placement @ corners(self.size_um), mpp, margin=12)
+            start = np.linalg.inv(image_to_um) @ placement @ template_to_um
             fit, to_image = _fitted(template, image, start) if move else (agreement(template, image, start), start)
             if fit.score <= best.score / 2:
                 break
-            placement = image_um @ to_image @ np.linalg.inv(template_um)
+            placement = image_to_um @ to_image @ np.linalg.inv(template_to_um)
             best = max(best, fit, key=lambda x: x.score)
         return placement, best
 
@@ -150,10 +151,12 @@ def pixels_to_um(mpp: Mpp) -> Affine:
 
 def placed_he(levels: Sequence[Raster], placement: Affine, shape: tuple[int, int], mpp: float) -> Rgb:
     """The H&E in the region's frame, as `shape` pixels of `mpp`. What lies outside the H&E is white."""
-    rgb, rgb_um = _around(levels, placement @ corners((shape[1] * mpp, shape[0] * mpp)), mpp, margin=2)
-    to_rgb = np.linalg.inv(rgb_um) @ placement @ pixels_to_um((mpp, mpp))
-    white = np.pad(np.pad(rgb, ((2, 2), (2, 2), (0, 0)), "edge"), ((1, 1), (1, 1), (0, 0)), constant_values=255)
-    return np.asarray(pulled(white, translation(3, 3) @ to_rgb, shape, borderMode=cv2.BORDER_REPLICATE), np.uint8)
+    rgb, rgb_to_um = _around(levels, placement @ corners((shape[1] * mpp, shape[0] * mpp)), mpp, margin=2)
+    to_rgb = np.linalg.inv(rgb_to_um) @ placement @ pixels_to_um((mpp, mpp))
+    # The edge is repeated before the white begins, so that no pixel on the H&E is blended with white.
+    extended = np.pad(rgb, ((2, 2), (2, 2), (0, 0)), "edge")
+    framed = np.pad(extended, ((1, 1), (1, 1), (0, 0)), constant_values=255)
+    return np.asarray(pulled(framed, translation(3, 3) @ to_rgb, shape, borderMode=cv2.BORDER_REPLICATE), np.uint8)
 
 
 def covered_part(whole: Raster, placement: Affine, shape: tuple[int, ...], mpp: float) -> Rect:
@@ -170,21 +173,24 @@ def covered_part(whole: Raster, placement: Affine, shape: tuple[int, ...], mpp: 
         shares = [edge.mean() for edge in (view[:, 0], view[0], view[:, -1], view[-1])]
         if not any(shares):
             break
-        side = int(np.argmax(shares))
-        left = left + (side == 0)
-        top = top + (side == 1)
-        right = right - (side == 2)
-        bottom = bottom - (side == 3)
+        worst_edge = ("left", "top", "right", "bottom")[int(np.argmax(shares))]
+        if worst_edge == "left":
+            left += 1
+        elif worst_edge == "top":
+            top += 1
+        elif worst_edge == "right":
+            right -= 1
+        else:
+            bottom -= 1
     return part
 
 
 def _around(levels: Sequence[Raster], points_um: Affine, mpp: float, margin: int) -> tuple[Rgb, Affine]:
     """The H&E in the box around some points, and the map from its pixels to µm."""
     raster = from_pyramid(levels, (mpp, mpp))
-    (left, top), (right, bottom) = (
-        np.floor(bound(points_um[:2], axis=1) / mpp).astype(int) for bound in (np.min, np.max)
-    )
-    rect = Rect(int(left), int(top), int(right), int(bottom)).grown(margin, margin + 1) & raster.extent
+    left, top = np.floor(points_um[:2].min(axis=1) / mpp).astype(int).tolist()
+    right, bottom = np.floor(points_um[:2].max(axis=1) / mpp).astype(int).tolist()
+    rect = Rect(left, top, right, bottom).grown(margin, margin + 1) & raster.extent
     rgb = read(raster, rect) if rect else np.full((1, 1, 3), 255, np.uint8)
     return rgb, pixels_to_um((mpp, mpp)) @ translation(rect.left, rect.top)
 
@@ -196,20 +202,35 @@ def _fitted(template: Image, image: Image, start: Affine) -> tuple[Agreement, Af
     seen = np.ascontiguousarray(template[:, ::-1]) if mirrored else template
     mirror = translation(template.shape[1] - 1, 0) @ np.diag([-1, 1, 1]) if mirrored else np.eye(3)
     free = start @ mirror
-    rigid = np.eye(3)
-    centre = (seen.shape[1] / 2, len(seen) / 2, 1)
-    left, _, right = np.linalg.svd(free[:2, :2])
-    rigid[:2, :2] = left @ right
-    rigid = translation(*((free - rigid) @ centre)[:2]) @ rigid
+    rigid = _nearest_rigid(free, centre=(seen.shape[1] / 2, len(seen) / 2))
     options = [(rigid, _RIGID_FAVOUR), (free, 0.0)]
-    criteria = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 25, 1e-4
-    for (guess, favour), motion in zip(options.copy(), (cv2.MOTION_EUCLIDEAN, cv2.MOTION_AFFINE), strict=True):
-        with suppress(cv2.error):
-            fit = cv2.findTransformECC(seen, image, guess[:2].astype(np.float32), motion, criteria, None, 1)[1]  # type: ignore[call-overload]
-            if np.abs(np.log(np.linalg.svd(fit[:, :2])[1])).max() < math.log(_MOST_STRETCH):
-                options.append((np.vstack([fit, (0, 0, 1)]), favour))
+    for guess, motion, favour in ((rigid, cv2.MOTION_EUCLIDEAN, _RIGID_FAVOUR), (free, cv2.MOTION_AFFINE, 0.0)):
+        improved = _improved(seen, image, guess, motion)
+        if improved is not None:
+            options.append((improved, favour))
     fits = [(agreement(seen, image, to_image), to_image, favour) for to_image, favour in options]
     # One standard error serves for all, or a fit could win by making chance look smaller.
     error = max((fit.correlation / fit.score for fit, _, _ in fits if fit.score), default=1)
     best, to_image, _ = max(fits, key=lambda each: each[0].correlation / error + each[2])
     return best, to_image @ mirror
+
+
+def _nearest_rigid(affine: Affine, centre: tuple[float, float]) -> Affine:
+    """It turns as `affine` does without stretching, and takes `centre` to the same place."""
+    left, _, right = np.linalg.svd(affine[:2, :2])
+    turn = np.eye(3)
+    turn[:2, :2] = left @ right
+    x, y, _ = (affine - turn) @ (*centre, 1)
+    return np.asarray(translation(x, y) @ turn)
+
+
+def _improved(template: Image, image: Image, guess: Affine, motion: int) -> Affine | None:
+    """None if the fit does not converge, or stretches too much."""
+    criteria = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 25, 1e-4
+    try:
+        _, fit = cv2.findTransformECC(template, image, guess[:2].astype(np.float32), motion, criteria, None, 1)  # type: ignore[call-overload]
+    except cv2.error:
+        return None
+    _, stretches, _ = np.linalg.svd(fit[:, :2])
+    is_plausible = np.abs(np.log(stretches)).max() < math.log(_MOST_STRETCH)
+    return np.vstack([fit, (0, 0, 1)]) if is_plausible else None

@@ -13,7 +13,7 @@ from multivstain.slides.resample import from_pyramid
 from multivstain.workers import Spread
 
 _MPP = 0.5
-_REACH = 48
+_REACH_PX = 48
 _MOST_SQUARES = 64
 # Fewer dyed pixels of `_MPP` tell nothing.
 _LEAST_PIXELS = 20_000
@@ -40,16 +40,21 @@ class Dyes:
     def lacks_eosin(self) -> bool:
         """Even the pinkest of it is haematoxylin's blue. Beside a brown chromogen, it need not be quite as blue."""
         tenth, quarter = np.percentile(self.red_share, [10, 25])
-        return bool(tenth >= 0.95 or (tenth >= 0.72 and quarter >= 0.8 and self.brown_share > 0.02))
+        is_all_blue = tenth >= 0.95
+        is_nearly_blue = tenth >= 0.72 and quarter >= 0.8
+        has_brown = self.brown_share > 0.02
+        return bool(is_all_blue or (is_nearly_blue and has_brown))
 
     @property
     def has_red_chromogen(self) -> bool:
         """Red far denser than the rest of the tissue, beside nuclei that no eosin has turned violet."""
-        red = self.green[(self.green > _DENSE) & (self.red_share < 0.6)]
-        nuclei = self.red_share[(self.green * self.red_share > 0.4) & (self.red_share > 0.7) & (self.green < 1.5)]
-        if len(red) < 0.08 * len(self.green) or len(nuclei) < 0.005 * len(self.green):
+        is_red = (self.green > _DENSE) & (self.red_share < 0.6)
+        is_nucleus = (self.green * self.red_share > 0.4) & (self.red_share > 0.7) & (self.green < 1.5)
+        if is_red.sum() < 0.08 * len(self.green) or is_nucleus.sum() < 0.005 * len(self.green):
             return False
-        return bool(np.median(red) >= 2.7 * np.median(self.green) and np.median(nuclei) > 0.8)
+        is_far_denser = np.median(self.green[is_red]) >= 2.7 * np.median(self.green)
+        has_blue_nuclei = np.median(self.red_share[is_nucleus]) > 0.8
+        return bool(is_far_denser and has_blue_nuclei)
 
 
 def is_immunostain(levels: Sequence[Raster], tissue_um: NDArray[np.float64], spread: Spread) -> bool:
@@ -57,11 +62,13 @@ def is_immunostain(levels: Sequence[Raster], tissue_um: NDArray[np.float64], spr
     raster = from_pyramid(levels, (_MPP, _MPP))
 
     def around(point: list[int]) -> Rgb:
-        square = Rect(*point, *point).grown(_REACH, _REACH) & raster.extent
+        square = Rect(*point, *point).grown(_REACH_PX, _REACH_PX) & raster.extent
         return read(raster, square).reshape(-1, 3) if square else np.empty((0, 3), np.uint8)
 
-    chosen = tissue_um[np.random.default_rng(0).choice(len(tissue_um), min(len(tissue_um), _MOST_SQUARES), False)]
-    pixels = np.vstack([np.empty((0, 3), np.uint8), *spread(around, (chosen / _MPP).astype(int).tolist())])
+    count = min(len(tissue_um), _MOST_SQUARES)
+    chosen = np.random.default_rng(0).choice(len(tissue_um), count, replace=False)
+    points_px = (tissue_um[chosen] / _MPP).astype(int).tolist()
+    pixels = np.vstack([np.empty((0, 3), np.uint8), *spread(around, points_px)])
     return shows_immunostain(pixels)
 
 
@@ -70,8 +77,9 @@ def shows_immunostain(pixels: Rgb) -> bool:
     if len(pixels) < _LEAST_PIXELS:
         return False
     absorbed = absorbance(pixels)
-    lights = np.zeros(3, np.float32), np.percentile(absorbed[::7], 1, axis=0)
-    found = (_dyes_in(absorbed - light) for light in lights)
+    white = np.zeros(3, np.float32)
+    lightest = np.percentile(absorbed[::7], 1, axis=0)
+    found = (_dyes_in(absorbed - light) for light in (white, lightest))
     return all(dyes is not None and (dyes.lacks_eosin or dyes.has_red_chromogen) for dyes in found)
 
 

@@ -16,6 +16,8 @@ Channel = NDArray[np.int16]
 
 _SQUARE = 256
 _MOST_SQUARES = 24
+_FINE_SQUARES = 9
+# Of a square, one pixel in this many is judged along each side.
 _EVERY = 4
 _FIXES = {
     "fluorescence": "looks like fluorescence or a multiplex image, and not like brightfield H&E.\nGive the H&E slide",
@@ -25,10 +27,12 @@ _FIXES = {
 
 def check_is_he(levels: Sequence[Raster], name: str, spread: Spread = in_turn) -> None:
     """The finest level is judged too, because it may be coded in another way than the coarsest."""
-    coarse = _sample(levels[-1], spread)
-    fault = fault_of(coarse)
-    if not fault and len(levels) > 1 and (fine := fault_of(_sample(levels[0], spread, 9))) != "fluorescence":
-        fault = fine
+    fault = fault_of(_sample(levels[-1], spread))
+    if not fault and len(levels) > 1:
+        fine_fault = fault_of(_sample(levels[0], spread, _FINE_SQUARES))
+        # A few squares at full size may all be dark, which tells nothing about the slide.
+        if fine_fault != "fluorescence":
+            fault = fine_fault
     if fault:
         raise SlideError(f"{name} {_FIXES[fault]}, or pass --skip-stain-check if it is right as it is.")
 
@@ -51,13 +55,20 @@ def fault_of(pixels: Rgb) -> str | None:
         return "fluorescence" if (most <= 3).mean() > 0.5 else None
     if _glows(least[scanned], most[scanned], dark_share=(most[least < 255] < 40).mean()):
         return "fluorescence"
-    return "ycbcr" if _is_ycbcr(*colours[scanned].T) or _was_taken_for_ycbcr(*colours[scanned].T) else None
+    red, green, blue = colours[scanned].T
+    return "ycbcr" if _is_ycbcr(red, green, blue) or _was_taken_for_ycbcr(red, green, blue) else None
 
 
 def _glows(least: Channel, most: Channel, dark_share: float) -> bool:
     """Even the densest H&E lets some of every colour through, and it is never grey."""
     middle, high = np.percentile(least, [50, 90])
-    return bool(middle < 20 or high < 50 or (middle < 100 and (dark_share > 0.5 or (most - least).max() <= 2)))
+    if middle < 20 or high < 50:
+        return True
+    return bool(middle < 100 and (dark_share > 0.5 or _is_grey(least, most)))
+
+
+def _is_grey(least: Channel, most: Channel) -> bool:
+    return bool((most - least).max() <= 2)
 
 
 def _is_ycbcr(red: Channel, green: Channel, blue: Channel) -> bool:
@@ -76,9 +87,9 @@ def _was_taken_for_ycbcr(red: Channel, green: Channel, blue: Channel) -> bool:
     violet = (blue > red + 5) & (blue > green)
     # Melanin is brown too, but neither burns out nor is green.
     impossible = burnt | (green > red + 5)
-    return bool(
-        white.mean() < 0.02 and violet.mean() < 0.05 and (burnt | olive).mean() > 0.5 and impossible.mean() > 0.1
-    )
+    lacks_true_colours = white.mean() < 0.02 and violet.mean() < 0.05
+    has_false_colours = (burnt | olive).mean() > 0.5 and impossible.mean() > 0.1
+    return bool(lacks_true_colours and has_false_colours)
 
 
 def _sample(level: Raster, spread: Spread, count: int = _MOST_SQUARES) -> Rgb:

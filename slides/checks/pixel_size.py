@@ -10,9 +10,8 @@ from multivstain.slides.raster import Mpp
 
 # From a 100x oil lens to a 1x overview. Outside lie screen resolutions (352.78) and unit mix-ups (0.00499).
 PLAUSIBLE_MPP = (0.05, 10.0)
-UM_PER_UNIT = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6} | dict.fromkeys(
-    ["µm", "μm", "um", "micron", r"\u00B5m"], 1.0
-)
+_MICROMETRE_SPELLINGS = ("µm", "μm", "um", "micron", r"\u00B5m")
+UM_PER_UNIT = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6} | dict.fromkeys(_MICROMETRE_SPELLINGS, 1.0)
 # Nuclei survive enlarging from 10x to 40x; from anything coarser the network would invent them.
 _MOST_ENLARGEMENT = 4.4
 
@@ -47,7 +46,8 @@ def checked_mpp(claimed: Mpp | None, given: float | None, *, name: str, option: 
 
 
 def check_fits_glass(extent: Rect, mpp: Mpp, *, name: str) -> None:
-    if (side_mm := max(extent.width * mpp[0], extent.height * mpp[1]) / 1000) > MOST_SIDE_MM:
+    side_mm = max(extent.width * mpp[0], extent.height * mpp[1]) / 1000
+    if side_mm > MOST_SIDE_MM:
         raise SlideError(
             f"{name} would be {side_mm:,.0f} mm across; the limit is {MOST_SIDE_MM}.\n"
             "Correct its pixel size with --mpp, or export it in parts."

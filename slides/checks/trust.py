@@ -20,7 +20,9 @@ CONTEXT = 64
 
 Features = NDArray[np.float32]
 
-_TISSUE_ABSORBANCE, _LEAST_TISSUE = 0.15, 0.25
+_TISSUE_ABSORBANCE = 0.15
+_LEAST_TISSUE_SHARE = 0.25
+# The direction of absorbance that no mixture of the two dyes has.
 _OFF_PLANE = np.cross(HAEMATOXYLIN, EOSIN) / np.linalg.norm(np.cross(HAEMATOXYLIN, EOSIN))
 # For each feature, a difference that is harmless however alike the training images were.
 _LEEWAY = np.array([0.1, 0.05, 0.05, 0.05, 0.012, 0.012, 0.012, 0.012, 0.2, 0.2, 0.05, 0.05, 0.05])
@@ -39,11 +41,13 @@ def features_of(rgb: Rgb, part: Rect) -> Features:
     held = wanted & Rect.sized(*rgb.shape[1::-1])
     borders = held.top - wanted.top, wanted.bottom - held.bottom, held.left - wanted.left, wanted.right - held.right
     padded = np.asarray(cv2.copyMakeBorder(rgb[held.slices], *borders, cv2.BORDER_REFLECT_101), np.uint8)
-    dyes = absorbance(np.asarray(cv2.resize(padded, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA), np.uint8))
+    small = np.asarray(cv2.resize(padded, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA), np.uint8)
+    dyes = absorbance(small)
     darkness = dyes.mean(axis=2)
     tissue = (darkness > _TISSUE_ABSORBANCE).astype(np.float32)
 
     def mean(values: Features) -> Features:
+        """Over each square, of an image of any scale that shows all of `padded`."""
         margin = CONTEXT * len(values) // len(padded)
         inner = values[margin:-margin, margin:-margin]
         return np.asarray(cv2.resize(inner, (grid.width, grid.height), interpolation=cv2.INTER_AREA), np.float32)
@@ -58,19 +62,28 @@ def features_of(rgb: Rgb, part: Rect) -> Features:
         share = mean(tissue)
         amount = mean(tissue * darkness)
         weight = tissue * darkness**3
-        found: list[NDArray[np.floating]] = [
-            share,
-            # The lightest parts count most here. A fold has none.
-            np.log(mean(np.exp(-4 * darkness))) / -4,
-            np.log(amount / share),
-            np.log(mean(weight) / share) / 3,
-            *(mean(tissue * dyes[..., channel]) / amount / 3 for channel in (0, 2)),
-            *(mean(weight * dyes[..., channel]) / mean(weight * darkness) / 3 for channel in (0, 2)),
-            np.log(mean(tissue * np.abs(dyes @ _OFF_PLANE.astype(np.float32))) / amount + 0.05),
-            *(np.log(contrasts[fine] / contrasts[fine + 2]) for fine in range(3)),
-            np.log(contrasts[2] / amount),
-        ]
-    return np.where(share[..., None] >= _LEAST_TISSUE, np.dstack(found), np.nan).astype(np.float32)
+        # The lightest parts count most here. A fold has none.
+        darkness_of_gaps = np.log(mean(np.exp(-4 * darkness))) / -4
+        darkness_of_tissue = np.log(amount / share)
+        darkness_of_darkest = np.log(mean(weight) / share) / 3
+        red_and_blue = dyes[..., 0], dyes[..., 2]
+        hue_of_tissue = [mean(tissue * channel) / amount / 3 for channel in red_and_blue]
+        hue_of_darkest = [mean(weight * channel) / mean(weight * darkness) / 3 for channel in red_and_blue]
+        foreign_colour = np.log(mean(tissue * np.abs(dyes @ _OFF_PLANE.astype(np.float32))) / amount + 0.05)
+        sharpness = [np.log(contrasts[fine] / contrasts[fine + 2]) for fine in range(3)]
+        contrast = np.log(contrasts[2] / amount)
+    found: list[NDArray[np.floating]] = [
+        share,
+        darkness_of_gaps,
+        darkness_of_tissue,
+        darkness_of_darkest,
+        *hue_of_tissue,
+        *hue_of_darkest,
+        foreign_colour,
+        *sharpness,
+        contrast,
+    ]
+    return np.where(share[..., None] >= _LEAST_TISSUE_SHARE, np.dstack(found), np.nan).astype(np.float32)
 
 
 def features_of_region(rgb: Rgb, mpp: float) -> Features:
@@ -81,13 +94,16 @@ def features_of_region(rgb: Rgb, mpp: float) -> Features:
 def fit_appearance(regions: Iterable[Features]) -> Appearance | None:
     """A Gaussian of the squares' features, or None if there are too few."""
     rows = np.vstack([each.reshape(-1, len(_LEEWAY)) for each in regions], dtype=np.float64)
-    if len(rows := rows[~np.isnan(rows).any(axis=1)]) < _LEAST_SQUARES:
+    rows = rows[~np.isnan(rows).any(axis=1)]
+    if len(rows) < _LEAST_SQUARES:
         return None
-    whitening = np.linalg.cholesky(np.linalg.inv(np.cov(rows.T) + np.diag(_LEEWAY**2)))
-    distances = np.linalg.norm((rows - rows.mean(axis=0)) @ whitening, axis=1)
+    mean = rows.mean(axis=0)
+    covariance = np.cov(rows.T) + np.diag(_LEEWAY**2)
+    whitening = np.linalg.cholesky(np.linalg.inv(covariance))
+    distances = np.linalg.norm((rows - mean) @ whitening, axis=1)
     # Where the leeway is all the spread there is, it sets the limit.
     limit = max(3, np.percentile(distances, _ORDINARY_PERCENT))
-    return Appearance(tuple(rows.mean(axis=0).tolist()), tuple(map(tuple, (whitening / limit).tolist())))
+    return Appearance(tuple(mean.tolist()), tuple(map(tuple, (whitening / limit).tolist())))
 
 
 def unlikeness(features: Features, appearance: Appearance) -> Features:

@@ -9,8 +9,11 @@ from typing import IO, NamedTuple
 
 from isal import isal_zlib
 
+# Before each record's body: its length and its CRC.
 _FRAME = struct.Struct("<QI")
+# The start of a body: its `Place`, and its number of tiles.
 _FIELDS = struct.Struct("<6i")
+_LONGEST_BODY = 2**30
 
 
 class Place(NamedTuple):
@@ -33,7 +36,9 @@ class Record(NamedTuple):
 
 def packed(place: Place, tiles: Sequence[bytes]) -> bytes:
     """The tiles come last, end to end."""
-    body = b"".join([_FIELDS.pack(*place, len(tiles)), struct.pack(f"<{len(tiles)}I", *map(len, tiles)), *tiles])
+    fields = _FIELDS.pack(*place, len(tiles))
+    sizes = struct.pack(f"<{len(tiles)}I", *map(len, tiles))
+    body = b"".join([fields, sizes, *tiles])
     return _FRAME.pack(len(body), isal_zlib.crc32(body)) + body
 
 
@@ -41,9 +46,10 @@ def sound_records(file: IO[bytes], end: int) -> Iterator[Record]:
     """From the file's position on, up to its size `end`."""
     while len(frame := file.read(_FRAME.size)) == _FRAME.size:
         length, crc = _FRAME.unpack(frame)
-        if not _FIELDS.size <= length <= min(end - file.tell(), 2**30):
+        if not _FIELDS.size <= length <= min(end - file.tell(), _LONGEST_BODY):
             return
-        if isal_zlib.crc32(body := file.read(length)) != crc:
+        body = file.read(length)
+        if isal_zlib.crc32(body) != crc:
             return
         *place, count = _FIELDS.unpack_from(body)
         sizes = struct.unpack_from(f"<{count}I", body, _FIELDS.size)

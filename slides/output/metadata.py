@@ -1,16 +1,16 @@
 """What a stain's OME-XML says: channels, sizes, and where the values came from."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
-from xml.etree.ElementTree import Element, SubElement, fromstring, tostring
+from xml.etree.ElementTree import fromstring
 
 import msgspec
 import numpy as np
 
 from multivstain.card import Appearance, Colour, Marker
 from multivstain.geometry import Rect
+from multivstain.slides.ome_xml import ome_xml_of
 from multivstain.slides.output.mask import Mask
 from multivstain.slides.raster import Mpp
 
@@ -22,11 +22,10 @@ STATEMENT = (
 # The pixel value that stands for a network value of 1.
 FULL_SCALE = {"uint8": 255, "uint16": 65535, "float32": 1}
 
-_SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
-_XSI = "http://www.w3.org/2001/XMLSchema-instance"
-_NAMESPACE = "multivstain/provenance"
+_PROVENANCE_NAMESPACE = "multivstain/provenance"
+_FORMULAS_NAMESPACE = "multivstain/back-to-counts"
+# The file format calls the squares of the mask cells.
 _MASK_NAMESPACE = "multivstain/stained-cells"
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 class Provenance(msgspec.Struct, frozen=True, kw_only=True):
@@ -78,39 +77,33 @@ class Metadata:
 
 def to_ome_xml(metadata: Metadata) -> bytes:
     provenance = metadata.provenance
-    extent = metadata.mask.extent
-    root = Element("OME", xmlns=_SCHEMA, Creator=f"Multi-V-Stain {provenance.version}")
-    root.attrib |= {"xmlns:xsi": _XSI, "xsi:schemaLocation": f"{_SCHEMA} {_SCHEMA}/ome.xsd"}
-    image = SubElement(root, "Image", ID="Image:0", Name="Virtual stain (predicted)")
-    SubElement(image, "Description").text = f"{STATEMENT} {provenance.model_note}".strip()
-    sizes = {"X": extent.width, "Y": extent.height, "C": len(metadata.markers), "Z": 1, "T": 1}
-    pixels = SubElement(image, "Pixels", {f"Size{axis}": str(size) for axis, size in sizes.items()})
-    pixels.attrib |= {"ID": "Pixels:0", "DimensionOrder": "XYCZT", "BigEndian": "false"}
-    pixels.set("Type", metadata.dtype.name.removesuffix("32"))
-    for axis, size in zip("XY", metadata.mpp, strict=True):
-        pixels.attrib |= {f"PhysicalSize{axis}": repr(size), f"PhysicalSize{axis}Unit": "µm"}
-    for index, marker in enumerate(metadata.markers):
-        rgba = int.from_bytes(bytes.fromhex(f"{marker.colour[1:]}FF"), signed=True)
-        SubElement(pixels, "Channel", ID=f"Channel:0:{index}", Name=marker.name, Color=str(rgba), SamplesPerPixel="1")
-    SubElement(pixels, "TiffData", IFD="0", PlaneCount=str(len(metadata.markers)))
-
-    fields = msgspec.structs.asdict(provenance)
-    outline = metadata.mask.outline
-    annotations = SubElement(root, "StructuredAnnotations")
+    mask = metadata.mask
+    mask_entries = {"cells": mask.to_text()}
+    if mask.outline:
+        mask_entries["outline"] = mask.outline.to_text()
     maps = {
-        _NAMESPACE: {key: v if isinstance(v, str) else msgspec.json.encode(v).decode() for key, v in fields.items()},
-        "multivstain/back-to-counts": metadata.formulas,
-        _MASK_NAMESPACE: {"cells": metadata.mask.to_text()} | ({"outline": outline.to_text()} if outline else {}),
+        _PROVENANCE_NAMESPACE: {key: _as_text(value) for key, value in msgspec.structs.asdict(provenance).items()},
+        _FORMULAS_NAMESPACE: metadata.formulas,
+        _MASK_NAMESPACE: mask_entries,
     }
-    for index, (namespace, entries) in enumerate(maps.items()):
-        SubElement(image, "AnnotationRef", ID=f"Annotation:{index}")
-        annotation = SubElement(annotations, "MapAnnotation", ID=f"Annotation:{index}", Namespace=namespace)
-        value = SubElement(annotation, "Value")
-        for key, text in entries.items():
-            SubElement(value, "M", K=key).text = text
-    xml = _NOT_IN_XML.sub("\ufffd", tostring(root, encoding="unicode"))
-    # Bio-Formats garbles numeric character references, so this must be real UTF-8.
-    return f'<?xml version="1.0" encoding="UTF-8"?>{xml}'.encode()
+    xml = ome_xml_of(
+        (len(metadata.markers), *mask.extent.shape),
+        metadata.dtype,
+        metadata.mpp,
+        [marker.name for marker in metadata.markers],
+        maps,
+        identity=ascii(maps).encode(),
+        colours=[marker.colour for marker in metadata.markers],
+        creator=f"Multi-V-Stain {provenance.version}",
+        title="Virtual stain (predicted)",
+        description=f"{STATEMENT} {provenance.model_note}".strip(),
+    )
+    # tifffile has no option for this attribute.
+    return xml.replace(b"<Pixels ", b'<Pixels BigEndian="false" ', 1)
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
 def from_ome_xml(xml: str, extent: Rect, dtype: np.dtype[Any]) -> Metadata:
@@ -121,7 +114,7 @@ def from_ome_xml(xml: str, extent: Rect, dtype: np.dtype[Any]) -> Metadata:
         found = root.iterfind(f".//{{*}}MapAnnotation[@Namespace='{namespace}']/{{*}}Value/{{*}}M")
         return {entry.attrib["K"]: entry.text or "" for entry in found}
 
-    texts = entries(_NAMESPACE)
+    texts = entries(_PROVENANCE_NAMESPACE)
     pixels = root.find("{*}Image/{*}Pixels")
     if "format" not in texts or pixels is None:
         raise ValueError("it has no Multi-V-Stain provenance")
@@ -132,7 +125,7 @@ def from_ome_xml(xml: str, extent: Rect, dtype: np.dtype[Any]) -> Metadata:
         for field in msgspec.structs.fields(Provenance)
         if field.name in texts
     }
-    stained = entries(_MASK_NAMESPACE)
+    mask_entries = entries(_MASK_NAMESPACE)
     mpp = float(pixels.attrib["PhysicalSizeX"]), float(pixels.attrib["PhysicalSizeY"])
-    mask = Mask.from_text(extent, stained["cells"], stained.get("outline"))
+    mask = Mask.from_text(extent, mask_entries["cells"], mask_entries.get("outline"))
     return Metadata(msgspec.convert(values, Provenance), dtype, mpp, mask)

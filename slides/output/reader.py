@@ -139,8 +139,9 @@ def _read(page: tifffile.TiffPage, rect: Rect) -> NDArray[Any]:
         with file.lock:
             file.seek(page.dataoffsets[index])
             data = file.read(page.databytecounts[index])
+        part = tile & rect
         try:
-            out[(tile & rect).within(rect)] = decode_tile(data, out.dtype)[(tile & rect).within(tile)]
+            out[part.within(rect)] = decode_tile(data, out.dtype)[part.within(tile)]
         except (IsalError, ValueError) as error:  # type: ignore[misc]  # isal's stub declares an instance.
             raise SlideError(f"{file.path} is damaged.\nCopy it again, or stain the slide again.") from error
     return out

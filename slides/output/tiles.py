@@ -28,7 +28,12 @@ def level_extents(extent: Rect) -> list[Rect]:
 
 def level_pages(tiff: tifffile.TiffFile) -> list[list[tifffile.TiffPage]]:
     """For each channel its pages, finest first."""
-    return [[page.aspage() for page in (top, *(top.aspage().pages or ()))] for top in tiff.pages]
+    channels = []
+    for top in tiff.pages:
+        finest = top.aspage()
+        coarser = [page.aspage() for page in finest.pages or ()]
+        channels.append([finest, *coarser])
+    return channels
 
 
 def halved(plane: NDArray[Any]) -> NDArray[Any]:
@@ -47,7 +52,8 @@ def uses_predictor(dtype: np.dtype[Any]) -> bool:
 def encode_tiles(plane: NDArray[Any]) -> list[bytes]:
     """The plane's tiles, row by row, with b"" for one that is all zero."""
     grid = Rect.sized(*plane.shape[::-1]).on_grid(TILE)
-    if (whole := grid.scaled(TILE)).shape != plane.shape:
+    whole = grid.scaled(TILE)
+    if whole.shape != plane.shape:
         plane = np.pad(plane, [(0, whole.height - plane.shape[0]), (0, whole.width - plane.shape[1])])
     tiles = plane.reshape(grid.height, TILE, grid.width, TILE).swapaxes(1, 2).copy().reshape(-1, TILE, TILE)
     used = tiles.max(axis=(1, 2)) > 0

@@ -55,7 +55,9 @@ class PyramidWriter:
         skeleton = self._skeleton(metadata)
         blank = blank_tile(self._dtype)
         job = packed(Place(_JOB, 0, 0, 0, block_side), [hashlib.sha256(skeleton).digest(), blank])
-        self._blank = self._blank_offset, _ = len(skeleton) + len(job) - len(blank), len(blank)
+        # Every tile that is never written points to the blank one, which ends the job's record.
+        self._blank_offset = len(skeleton) + len(job) - len(blank)
+        self._blank = self._blank_offset, len(blank)
         # For each level: channel × row × column × (offset, size).
         self._places = [
             np.tile(np.array(self._blank, "<u8"), (self._channels, *extent.on_grid(TILE).shape, 1))
@@ -84,8 +86,11 @@ class PyramidWriter:
         def write_channel(channel: int) -> None:
             plane = pixels[channel]
             for level in range(self._block_levels):
-                plane = halved(plane) if level else plane
-                self._write_plane(level, channel, (rect.left >> level) // TILE, (rect.top >> level) // TILE, plane)
+                if level:
+                    plane = halved(plane)
+                column = (rect.left >> level) // TILE
+                row = (rect.top >> level) // TILE
+                self._write_plane(level, channel, column, row, plane)
 
         spread(write_channel, range(self._channels))
         self._append(packed(Place(_BLOCK, 0, rect.left, rect.top, 0), []))
@@ -108,7 +113,9 @@ class PyramidWriter:
         size = self._file.seek(0, os.SEEK_END)
         end = len(skeleton) + len(job)
         self._file.seek(len(skeleton))
-        for record in sound_records(self._file, size) if self._file.read(len(job)) == job else ():
+        is_same_job = self._file.read(len(job)) == job
+        records = sound_records(self._file, size) if is_same_job else ()
+        for record in records:
             if record.place.level >= self._block_levels:
                 break
             end = record.offset + sum(record.sizes)
@@ -123,7 +130,9 @@ class PyramidWriter:
         self._file.flush()
 
     def _skeleton(self, metadata: Metadata) -> bytes:
-        with tifffile.TiffWriter(buffer := io.BytesIO(), bigtiff=True, byteorder="<", ome=False, shaped=False) as tiff:
+        """The whole TIFF, with one byte in place of each tile."""
+        buffer = io.BytesIO()
+        with tifffile.TiffWriter(buffer, bigtiff=True, byteorder="<", ome=False, shaped=False) as tiff:
             for level, extent in enumerate(self._extents):
                 tiff.write(
                     itertools.repeat(b"\0", self._channels * extent.on_grid(TILE).area),
@@ -160,9 +169,11 @@ class PyramidWriter:
         tiles = encode_tiles(plane)
         place = Place(level, channel, column, row, ceil_div(plane.shape[1], TILE))
         sizes = list(map(len, tiles))
-        self._note(Record(place, sizes, self._append(packed(place, tiles)) - sum(sizes)))
+        end = self._append(packed(place, tiles))
+        self._note(Record(place, sizes, offset=end - sum(sizes)))
 
     def _note(self, record: Record) -> None:
+        """Remember where each of its tiles lies in the file."""
         level, channel, column, row, width = record.place
         offset = record.offset
         places = self._places[level][channel]

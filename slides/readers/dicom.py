@@ -26,7 +26,10 @@ _READ_SIDE = 1024
 def main_files(folder: Path) -> dict[Path, Path]:
     """For each file of a slide, the one that holds its finest level. A file that cannot be read stands for itself."""
     series, unreadable = _series_in(folder)
-    return {path: path for path in unreadable} | {p: each.levels[0] for each in series for p in each.members}
+    mains = {path: path for path in unreadable}
+    for each in series:
+        mains |= dict.fromkeys(each.members, each.levels[0])
+    return mains
 
 
 def open_dicom(path: Path, stack: ExitStack) -> Scan:
@@ -48,11 +51,12 @@ def open_dicom(path: Path, stack: ExitStack) -> Scan:
         slide = stack.enter_context(WsiDicom.open(files))
 
     def levels(mpp: Mpp) -> list[Raster]:
-        return [
-            _Level(path, slide, each.level, Rect.sized(*each.size.to_tuple()), (mpp[0] * scale, mpp[1] * scale))
-            for each in slide.levels
-            for scale in [2**each.level]
-        ]
+        found: list[Raster] = []
+        for each in slide.levels:
+            scale = 2**each.level
+            extent = Rect.sized(*each.size.to_tuple())
+            found.append(_Level(path, slide, each.level, extent, (mpp[0] * scale, mpp[1] * scale)))
+        return found
 
     def profile() -> bytes | None:
         return next((each.get("ICCProfile") for each in header.get("OpticalPathSequence", ())), None)
@@ -88,8 +92,13 @@ def _series_in(folder: Path) -> tuple[list[_Series], list[Path]]:
             widths[series][path] = width
         except SlideError:
             unreadable.append(path)
-    ranked = [(list(own), sorted(filter(own.get, own), key=lambda p: -own[p])) for own in widths.values()]
-    return [_Series(*each) for each in ranked if each[1]], unreadable
+    slides = []
+    for width_of in widths.values():
+        levels = [path for path, width in width_of.items() if width]
+        if levels:
+            levels.sort(key=width_of.__getitem__, reverse=True)
+            slides.append(_Series(members=list(width_of), levels=levels))
+    return slides, unreadable
 
 
 @lru_cache(2**16)
@@ -97,9 +106,9 @@ def _identity(path: Path, *_state: int) -> tuple[str, int]:
     """Its series, and its width if it is a level. A folder of many slides is asked about once for each."""
     header = _header(path)
     with warnings.catch_warnings(action="ignore"):
-        return header.SeriesInstanceUID, header.TotalPixelMatrixColumns if "VOLUME" in header.get(
-            "ImageType", ()
-        ) else 0
+        is_level = "VOLUME" in header.get("ImageType", ())
+        width = header.TotalPixelMatrixColumns if is_level else 0
+        return header.SeriesInstanceUID, width
 
 
 def _files_of(path: Path) -> list[Path]:
@@ -124,8 +133,8 @@ class _Level:
     mpp: Mpp
 
     def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
-        def read_part(cell: Rect) -> None:
-            part = cell & rect
+        def read_part(square: Rect) -> None:
+            part = square & rect
             with decoding(self.path):
                 region = self.slide.read_region((part.left, part.top), self.index, (part.width, part.height))
                 out[part.within(rect)] = np.asarray(region)

@@ -14,6 +14,9 @@ from multivstain.geometry import Rect
 
 MOST_HEIGHT = 65500
 
+# In a frame's segment, the height is two bytes that start here. The width and the components follow.
+_HEIGHT_OFFSET = 5
+
 _BASELINE_FRAME = 0xC0
 _RESTART_INTERVAL = 0xDD
 _SCAN = 0xDA
@@ -40,18 +43,19 @@ def all_sound(jpegs: Sequence[bytes], tile: Rect) -> bool:
 def _headers(jpeg: bytes, tile: Rect, count: int) -> tuple[bytes, bytes]:
     """All of a tile before its data, and the same for `count` tiles one above another."""
     segments = _segments(jpeg)
-    frame = segments[_BASELINE_FRAME]
+    height_at = segments[_BASELINE_FRAME].start + _HEIGHT_OFFSET
     scan = segments[_SCAN]
-    height, width, components, *factors = struct.unpack_from(">HHB" + "xBx" * 3, jpeg, frame.start + 5)
+    height, width, components, *factors = struct.unpack_from(">HHB" + "xBx" * 3, jpeg, height_at)
     unit_width = 8 * max(factor >> 4 for factor in factors)
     unit_height = 8 * max(factor & 15 for factor in factors)
     if (height, width, components) != (*tile.shape, 3) or not unit_width * unit_height or height % unit_height:
         raise ValueError("not such a tile")
     # The last interval that a header states is the one that holds.
     interval = struct.pack(">BBHH", 0xFF, _RESTART_INTERVAL, 4, tile.on_grid(unit_width, unit_height).area)
-    before_height = jpeg[: frame.start + 5]
-    after_height = jpeg[frame.start + 7 : scan.start]
-    return jpeg[: scan.stop], before_height + struct.pack(">H", count * height) + after_height + interval + jpeg[scan]
+    before_height = jpeg[:height_at]
+    after_height = jpeg[height_at + 2 : scan.start]
+    tall_header = before_height + struct.pack(">H", count * height) + after_height + interval + jpeg[scan]
+    return jpeg[: scan.stop], tall_header
 
 
 def _segments(jpeg: bytes) -> dict[int, slice]:

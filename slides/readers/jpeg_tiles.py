@@ -18,6 +18,7 @@ from multivstain.slides.readers.jpeg_check import MOST_HEIGHT, all_sound
 from multivstain.workers import Spread, in_turn
 
 _START = b"\xff\xd8"
+_FIRST_RESTART = b"\xff\xd0"
 _END = b"\xff\xd9"
 # An Adobe segment, less its last byte: 0 where the samples are RGB, 1 where they are YCbCr.
 _ADOBE = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"
@@ -53,8 +54,9 @@ def is_plain_jpeg(level: Raster, page: tifffile.TiffPage) -> bool:
 def _direct(path: Path, level: Raster, pages: Sequence[tifffile.TiffPage]) -> "JpegTiles | None":
     matching = [page for page in pages if page.shape == (*level.extent.shape, 3)]
     # Among pages of one size, such as focal planes, the choice is OpenSlide's.
-    if len(matching) != 1 or not is_plain_jpeg(level, page := matching[0]):
+    if len(matching) != 1 or not is_plain_jpeg(level, matching[0]):
         return None
+    page = matching[0]
     # Like OpenSlide, believe the TIFF tag about the colour space: Aperio's RGB tiles carry no marker.
     tiles = JpegTiles(path, level, page, ycbcr=page.photometric == tifffile.PHOTOMETRIC.YCBCR)
     if tiles.restart_intervals:
@@ -86,7 +88,8 @@ class JpegTiles:
         self.ycbcr = ycbcr
         # An NDPI level is one JPEG image, and its "tiles" are the runs between restart markers.
         self.restart_intervals = page.jpegheader is not None
-        shared = bytes(_without_preamble(memoryview(page.jpegheader or page.jpegtables or b""))).removesuffix(_END)
+        tables = memoryview(page.jpegheader or page.jpegtables or b"")
+        shared = bytes(_without_preamble(tables)).removesuffix(_END)
         self._header = _START + _ADOBE + bytes([self.ycbcr]) + shared
         shape = self.grid_of(self.extent).shape
         self._offsets = np.array(page.dataoffsets, np.uint64).astype(np.int64).reshape(shape)
@@ -112,7 +115,8 @@ class JpegTiles:
             for (column, row), jpeg in zip(band.points(), self._jpegs(self._numbers_in(band)), strict=True):
                 tile = Rect.of_grid(column, row, small.width, small.height)
                 part = tile & rect
-                if _decodes(jpeg, scratch) if shrink == 1 else _decodes_small(jpeg, self.tile, scratch):
+                is_decoded = _decodes(jpeg, scratch) if shrink == 1 else _decodes_small(jpeg, self.tile, scratch)
+                if is_decoded:
                     out[part.within(rect)] = scratch[part.within(tile)]
                 else:
                     fallback.read_into(part, out[part.within(rect)], in_turn)
@@ -140,9 +144,11 @@ class JpegTiles:
                 return
             some = numbers[start : start + count]
             jpegs = self._jpegs(some)
-            scratch = np.empty((*self.tile.on_grid(_SMALLEST_SCALE).shape, 3), np.uint8)
-            are_sound = all_sound(jpegs, self.tile) or [_decodes_small(jpeg, self.tile, scratch) for jpeg in jpegs]
-            self._sound.flat[some] = are_sound
+            if all_sound(jpegs, self.tile):
+                self._sound.flat[some] = True
+            else:
+                scratch = np.empty((*self.tile.on_grid(_SMALLEST_SCALE).shape, 3), np.uint8)
+                self._sound.flat[some] = [_decodes_small(jpeg, self.tile, scratch) for jpeg in jpegs]
 
         spread(check_some, range(0, len(numbers), count))
 
@@ -158,31 +164,38 @@ class JpegTiles:
 
     def _jpegs(self, numbers: NDArray[np.intp]) -> list[bytes]:
         """Each tile as a JPEG file, or b"" where there is none. Tiles that follow each other are read at once."""
-        # No honest JPEG is this large, and a damaged size must not be allocated.
-        most = 8 * self.tile.area + 2**20
-        starts = self._offsets.flat[numbers]
-        sizes = self._sizes.flat[numbers]
-        ends = starts + np.where((sizes > 0) & (sizes <= most), sizes, 0)
-        gaps = starts[1:] - ends[:-1]
-        cuts = [0, *(np.flatnonzero((gaps < 0) | (gaps > _MOST_GAP)) + 1).tolist(), len(numbers)]
-        places = list(zip(starts.tolist(), ends.tolist(), strict=True))
         jpegs = list[bytes]()
         try:
             with self._path.open("rb") as file:
-                for run in (places[first:last] for first, last in itertools.pairwise(cuts)):
+                for run in self._runs(numbers):
                     offset = file.seek(run[0][0])
                     data = memoryview(file.read(run[-1][1] - offset))
                     available = offset + len(data)
-                    jpegs += (self._as_file(data[a - offset : b - offset]) if b <= available else b"" for a, b in run)
+                    for start, end in run:
+                        jpegs.append(self._as_file(data[start - offset : end - offset]) if end <= available else b"")
         except (OSError, ValueError) as error:
             raise SlideError(
                 f"Cannot read {self._path}: {error}.\nCheck the drive, or copy the slide again."
             ) from error
         return jpegs
 
+    def _runs(self, numbers: NDArray[np.intp]) -> list[list[tuple[int, int]]]:
+        """Where each tile starts and ends in the file, in groups of those that follow each other."""
+        # No honest JPEG is this large, and a damaged size must not be allocated.
+        most = 8 * self.tile.area + 2**20
+        starts = self._offsets.flat[numbers]
+        sizes = self._sizes.flat[numbers]
+        ends = starts + np.where((sizes > 0) & (sizes <= most), sizes, 0)
+        gaps = starts[1:] - ends[:-1]
+        breaks = np.flatnonzero((gaps < 0) | (gaps > _MOST_GAP)) + 1
+        cuts = [0, *breaks.tolist(), len(numbers)]
+        spans = list(zip(starts.tolist(), ends.tolist(), strict=True))
+        return [spans[first:last] for first, last in itertools.pairwise(cuts)]
+
     def _as_file(self, data: memoryview) -> bytes:
         if self.restart_intervals:
-            return b"".join([self._header, data[:-2], _END]) if b"\xff\xd0" <= bytes(data[-2:]) <= _END else b""
+            ends_in_marker = _FIRST_RESTART <= bytes(data[-2:]) <= _END
+            return b"".join([self._header, data[:-2], _END]) if ends_in_marker else b""
         return self._header + _without_preamble(data) if data[:2] == _START else b""
 
 

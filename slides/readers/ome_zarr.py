@@ -57,7 +57,8 @@ def open_zarr(path: Path) -> Scan:
     images = {group.path: _levels_of(group, path) for group in groups if "multiscales" in _about(group)}
     if not images:
         raise SlideError(f"{path} is a Zarr folder, but holds no OME image.\nGive the folder of the slide itself.")
-    if (scans := sum(max(levels[0].extent.shape) > _LEAST_SCAN_SIDE for levels in images.values())) > 1:
+    scans = sum(max(levels[0].extent.shape) > _LEAST_SCAN_SIDE for levels in images.values())
+    if scans > 1:
         raise SlideError(f"{path} holds {scans} scans.\nGive the numbered folder of one, inside it.")
     name, pyramid = max(images.items(), key=lambda image: image[1][0].extent.area)
     bounds = pyramid[0].extent
@@ -93,19 +94,25 @@ def _levels_of(group: Any, path: Path) -> list[_Level]:
     multiscale = about["multiscales"][0]
     arrays = [group[dataset["path"]] for dataset in multiscale["datasets"]]
     names = [axis["name"] if isinstance(axis, dict) else axis for axis in multiscale.get("axes", ())]
-    # The first versions name no axes.
-    unnamed = "tczyx" if arrays[0].ndim == 5 else "yxc" if arrays[0].shape[-1] == 3 else "cyx"
-    axes = "".join(name[0].lower() for name in names) or unnamed
+    axes = "".join(name[0].lower() for name in names) or _guessed_axes(arrays[0].shape)
     labels = [str(channel.get("label") or "") for channel in about.get("omero", {}).get("channels", ())]
     order = rgb_order(labels, path) if len(labels) == 3 else [0, 1, 2]
     return [_Level(path, array, axes[-array.ndim :], order) for array in arrays]
+
+
+def _guessed_axes(shape: tuple[int, ...]) -> str:
+    """The first versions name no axes."""
+    if len(shape) == 5:
+        return "tczyx"
+    return "yxc" if shape[-1] == 3 else "cyx"
 
 
 def _check_is_rgb(level: _Level) -> None:
     sizes = dict(zip(level.axes, level.array.shape, strict=True))
     if sizes.get("c") != 3:
         raise not_colour(level.path)
-    if (planes := level.array.size // (3 * level.extent.area)) > 1:
+    planes = level.array.size // (3 * level.extent.area)
+    if planes > 1:
         raise SlideError(f"{level.path} holds {planes} planes, such as focal planes.\nExport the sharpest alone.")
     check_decodable(level.path, int(np.prod(level.array.chunks)), "values")
 
@@ -118,10 +125,12 @@ def _middle_of(extent: Rect) -> Rect:
 def _claimed_mpp(multiscale: Any) -> Mpp | None:
     """A scale without a unit is only a level's place in the pyramid."""
     axes = [axis for axis in multiscale.get("axes", ()) if isinstance(axis, dict)]
-    steps = (
-        step for each in (multiscale["datasets"][0], multiscale) for step in each.get("coordinateTransformations", ())
-    )
-    if not axes or not (scales := [step["scale"] for step in steps if "scale" in step]):
+    if not axes:
+        return None
+    of_finest_level = multiscale["datasets"][0].get("coordinateTransformations", ())
+    of_all_levels = multiscale.get("coordinateTransformations", ())
+    scales = [step["scale"] for step in (*of_finest_level, *of_all_levels) if "scale" in step]
+    if not scales:
         return None
     sizes = {
         axis["name"].lower(): float(scale) * _UM_PER_UNIT[axis["unit"]]

@@ -37,7 +37,15 @@ _MODEL_PROPERTIES = (
 # openslide-python hands pixels over through Pillow, with copies that hold Python's lock and so use one core.
 _read_region = libopenslide1["openslide_read_region"]
 _read_region.restype = None
-_read_region.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 2 + [ctypes.c_int32] + [ctypes.c_int64] * 2
+_read_region.argtypes = [
+    ctypes.c_void_p,  # slide
+    ctypes.c_void_p,  # destination
+    ctypes.c_int64,  # x
+    ctypes.c_int64,  # y
+    ctypes.c_int32,  # level
+    ctypes.c_int64,  # width
+    ctypes.c_int64,  # height
+]
 
 
 def open_vendor(path: Path, stack: ExitStack) -> Scan:
@@ -50,24 +58,25 @@ def open_vendor(path: Path, stack: ExitStack) -> Scan:
         raise
     stack.callback(lowlevel.close, handle)
 
-    def known(name: str) -> str | None:
+    def stated(name: str) -> str | None:
         return lowlevel.get_property_value(handle, f"openslide.{name}")
 
     whole = Rect.sized(*lowlevel.get_level_dimensions(handle, 0))
-    vendor = known("vendor")
-    x, y, width, height = (
-        int(known(f"bounds-{key}") or default)
-        for key, default in (("x", 0), ("y", 0), ("width", whole.width), ("height", whole.height))
-    )
-    bounds = Rect.sized(width, height).moved(x, y)
-    mpp_x, mpp_y = (known(f"mpp-{axis}") for axis in "xy")
+    vendor = stated("vendor")
+    width = int(stated("bounds-width") or whole.width)
+    height = int(stated("bounds-height") or whole.height)
+    bounds = Rect.sized(width, height).moved(int(stated("bounds-x") or 0), int(stated("bounds-y") or 0))
+    mpp_x = stated("mpp-x")
+    mpp_y = stated("mpp-y")
 
     def levels(mpp: Mpp) -> list[Raster]:
         found: list[Raster] = []
         for index in range(lowlevel.get_level_count(handle)):
             downsample = lowlevel.get_level_downsample(handle, index)
-            cropped = (math.ceil(side / downsample) for side in (width, height))
-            extent = Rect.sized(*(lowlevel.get_level_dimensions(handle, index) if bounds == whole else cropped))
+            if bounds == whole:
+                extent = Rect.sized(*lowlevel.get_level_dimensions(handle, index))
+            else:
+                extent = Rect.sized(math.ceil(width / downsample), math.ceil(height / downsample))
             size = mpp[0] * downsample, mpp[1] * downsample
             found.append(OpenSlideLevel(path, handle, index, downsample, bounds, extent, size))
         return with_direct_decoding(path, found) if bounds == whole and vendor in _PLAIN_TIFF_VENDORS else found
@@ -80,9 +89,9 @@ def open_vendor(path: Path, stack: ExitStack) -> Scan:
         levels=levels,
         profile=lambda: lowlevel.read_icc_profile(handle),
         scanner=scanner_name(vendor != "generic-tiff" and vendor, *models),
-        quickhash=known("quickhash-1"),
+        quickhash=stated("quickhash-1"),
         whole=whole,
-        objective=float(known("objective-power") or 0) or None,
+        objective=float(stated("objective-power") or 0) or None,
     )
 
 
@@ -116,8 +125,8 @@ class OpenSlideLevel:
     mpp: Mpp
 
     def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
-        def read_part(cell: Rect) -> None:
-            part = cell & rect
+        def read_part(square: Rect) -> None:
+            part = square & rect
             x = self.bounds.left + round(part.left * self.downsample)
             y = self.bounds.top + round(part.top * self.downsample)
             bgra = np.empty((*part.shape, 4), np.uint8)
@@ -132,5 +141,6 @@ class OpenSlideLevel:
 def lay_on_white(premultiplied_bgra: Rgb, out: Rgb) -> None:
     """Unscanned areas are transparent black, which would pass for dense tissue."""
     cv2.cvtColor(premultiplied_bgra, cv2.COLOR_BGRA2RGB, dst=out)
-    if (alpha := cv2.extractChannel(premultiplied_bgra, 3)).min() < 255:
+    alpha = cv2.extractChannel(premultiplied_bgra, 3)
+    if alpha.min() < 255:
         cv2.add(out, cv2.merge([255 - alpha] * 3), dst=out)

@@ -42,11 +42,14 @@ _OPENSLIDE_CODECS = (
 _APERIO_CODECS = (COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.APERIO_JP2000_YCBC)
 _COLOUR = (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
 _UM_PER_RESUNIT: dict[int, float] = {RESUNIT.INCH: 25400, RESUNIT.CENTIMETER: 1e4}
+# A label or an overview is smaller.
+_LEAST_SCAN_SIDE = 4096
 
 
 def check_headers(path: Path, tiff: tifffile.TiffFile) -> None:
     """OpenSlide believes them, and can bring the process down on what they claim."""
-    for page in tiff.pages if not tiff.is_ome else [tiff.pages.first]:
+    pages = [tiff.pages.first] if tiff.is_ome else tiff.pages
+    for page in pages:
         _check_header(path, page)
 
 
@@ -75,14 +78,21 @@ def open_tiff(path: Path, tiff: tifffile.TiffFile, stack: ExitStack) -> Scan:
         if first.dtype != np.uint8:
             some = TiffLevel(pyramid[-1], mpp, samples).some_values()
             samples = Samples.judged_by(some, path, alpha=alpha, premultiplied=premultiplied)
-        sizes = (level_mpp(mpp, bounds, _extent_of(tags_of(pages[0]))) for pages in pyramid)
-        return [_quickest(path, TiffLevel(*each, samples), stack) for each in zip(pyramid, sizes, strict=True)]
+        found = []
+        for pages in pyramid:
+            extent = _extent_of(tags_of(pages[0]))
+            level = TiffLevel(pages, level_mpp(mpp, bounds, extent), samples)
+            found.append(_quickest(path, level, stack))
+        return found
 
-    files = dict.fromkeys([path.resolve(), *(Path(page.parent.filehandle.path) for page in pyramid[0])])
+    # An OME-TIFF may keep its channels in other files.
+    holding = dict.fromkeys(Path(page.parent.filehandle.path) for page in pyramid[0])
+    holding.pop(path.resolve(), None)
+    claimed_mpp = _claimed_mpp(tiff, first) if pixels is None else (physical_size(pixels, path) or _resolution(first))
     return Scan(
-        files=[path, *list(files)[1:]],
+        files=[path, *holding],
         bounds=bounds,
-        claimed_mpp=_claimed_mpp(tiff, first) if pixels is None else physical_size(pixels, path) or _resolution(first),
+        claimed_mpp=claimed_mpp,
         levels=levels,
         profile=lambda: first.iccprofile,
         scanner=scanner_name(first.is_svs and "aperio", first.tags.valueof("Make"), first.tags.valueof("Model")),
@@ -110,13 +120,16 @@ def _check_header(path: Path, page: Page) -> None:
 
 
 def _ome_pixels(tiff: tifffile.TiffFile, bounds: Rect, path: Path) -> ElementTree.Element | None:
+    """The element Pixels of the image that has these `bounds`. A file of several scans is refused."""
     images = ElementTree.fromstring(tiff.ome_metadata or "<none/>").findall("{*}Image/{*}Pixels")
     size = str(bounds.width), str(bounds.height)
     own = next((each for each in images if (each.get("SizeX"), each.get("SizeY")) == size), None)
     stated = None if own is None else own.get("PhysicalSizeX")
     alike = [each for each in images if stated and each.get("PhysicalSizeX") == stated]
     # Some converters give a label the slide's own pixel size.
-    if len(scenes := [each for each in alike if int(each.get("SizeX", 0)) > min(bounds.width / 2, 4096)]) > 1:
+    least_width = min(bounds.width / 2, _LEAST_SCAN_SIDE)
+    scenes = [each for each in alike if int(each.get("SizeX", 0)) > least_width]
+    if len(scenes) > 1:
         raise SlideError(f"{path} holds {len(scenes)} scans.\nExport each to a file of its own.")
     return own
 
@@ -143,17 +156,20 @@ def _colour_of(lut: NDArray[np.uint8]) -> str:
 
 def _pages_of(level: tifffile.TiffPageSeries, order: Sequence[int], path: Path) -> list[Page]:
     pages = []
-    for page in (level[index] for index in order):
+    for index in order:
+        page = level[index]
         if page is None:
             raise damaged(path, "a plane is missing")
         _check_header(path, page)
-        if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))) > page.parent.filehandle.size:
+        end = max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)))
+        if end > page.parent.filehandle.size:
             raise damaged(path, "some of its pixels lie beyond the end of the file")
         pages.append(page)
     return pages
 
 
 def _quickest(path: Path, level: TiffLevel, stack: ExitStack) -> Raster:
+    """The same level, in the form that is quickest to read."""
     page = tags_of(level.pages[0])
     if not page.is_tiled:
         return level if page.is_final else spooled(level, stack)
@@ -162,21 +178,18 @@ def _quickest(path: Path, level: TiffLevel, stack: ExitStack) -> Raster:
     # Here the tag RGB often stands over JPEG's usual YCbCr. One tile, decoded both ways, shows which it is.
     row, column = divmod(int(np.argmax(page.databytecounts)), page.chunked[1])
     probe = Rect.of_grid(column, row, page.tilewidth, page.tilelength) & level.extent
-    ways = (JpegTiles(path, level, page, ycbcr=ycbcr) for ycbcr in (True, False))
-    return next(
-        (
-            way
-            for way in ways
-            if way.sound_jpegs(probe, in_turn) and np.array_equal(read(way, probe), read(level, probe))
-        ),
-        level,
-    )
+    for ycbcr in (True, False):
+        tiles = JpegTiles(path, level, page, ycbcr=ycbcr)
+        if tiles.sound_jpegs(probe, in_turn) and np.array_equal(read(tiles, probe), read(level, probe)):
+            return tiles
+    return level
 
 
 def _claimed_mpp(tiff: tifffile.TiffFile, page: tifffile.TiffPage) -> Mpp | None:
     if page.is_svs and (found := re.search(r"\|\s*MPP = ([\d.]+)", page.description)):
         return float(found[1]), float(found[1])
-    return _resolution(page, UM_PER_UNIT.get((tiff.imagej_metadata or {}).get("unit", "")))
+    imagej_unit = (tiff.imagej_metadata or {}).get("unit", "")
+    return _resolution(page, UM_PER_UNIT.get(imagej_unit))
 
 
 def _resolution(page: tifffile.TiffPage, unit_um: float | None = None) -> Mpp | None:

@@ -45,8 +45,10 @@ class TiffLevel:
         self._is_raw = first.is_final and not first.is_tiled
         if first.is_tiled:
             self.piece = Rect.sized(first.tilewidth, first.tilelength)
+        elif self._is_raw:
+            self.piece = Rect.sized(_MAPPED_SIDE, _MAPPED_SIDE)
         else:
-            self.piece = Rect.sized(*(_MAPPED_SIDE,) * 2 if self._is_raw else (first.imagewidth, first.rowsperstrip))
+            self.piece = Rect.sized(first.imagewidth, first.rowsperstrip)
         check_decodable(self._path, self.piece.area)
         self._grid = self.extent.on_grid(self.piece.width, self.piece.height)
 
@@ -63,8 +65,12 @@ class TiffLevel:
     def some_values(self) -> NDArray[Any]:
         """Pixels × samples, as stored, from all over the level."""
         chosen = np.random.default_rng(0).permutation(self._grid.area)[:_SAMPLED_PIECES]
-        pieces = (self._values(*divmod(int(index), self._grid.width)[::-1]) for index in chosen)
-        found = [piece[::4, ::4].reshape(-1, piece.shape[2]) for piece in pieces if piece is not None]
+        found = []
+        for index in chosen.tolist():
+            row, column = divmod(index, self._grid.width)
+            piece = self._values(column, row)
+            if piece is not None:
+                found.append(piece[::4, ::4].reshape(-1, piece.shape[2]))
         return np.vstack(found or [np.zeros((1, 4), np.uint8)])
 
     def _values(self, column: int, row: int) -> NDArray[Any] | None:
@@ -74,9 +80,10 @@ class TiffLevel:
         with decoding(self._path):
             for page in self.pages:
                 for plane in range(tags_of(page).shaped[0]):
+                    index = first + plane * self._grid.area
                     if self._is_raw:
                         planes.append(np.array(_mapped(page)[plane, 0, *piece.slices]))
-                    elif page.databytecounts[index := first + plane * self._grid.area]:
+                    elif page.databytecounts[index]:
                         planes.append(_decoded(page, index)[: piece.height, : piece.width])
                     else:
                         return None
@@ -92,11 +99,15 @@ def _decoded(page: Page, index: int) -> NDArray[Any]:
     with Path(page.parent.filehandle.path).open("rb") as file:
         file.seek(page.dataoffsets[index])
         data = file.read(page.databytecounts[index])
-    if tags_of(page).compression == tifffile.COMPRESSION.JPEG and tags_of(page).bitspersample == 8:
+    tags = tags_of(page)
+    if tags.compression == tifffile.COMPRESSION.JPEG and tags.bitspersample == 8:
         # tifffile's decoder fills in a damaged tile without a word.
         whole = page.jpegtables[:-2] + data[2:] if page.jpegtables else data
         simplejpeg.decode_jpeg(whole, strict=True, min_height=1, min_width=1)
-    return np.asarray(np.asarray(tags_of(page).decode(data, index, jpegtables=page.jpegtables)[0])[0])
+    volume, _, _ = tags.decode(data, index, jpegtables=page.jpegtables)
+    # Its first axis is depth, of which a slide has one plane.
+    plane: NDArray[Any] = np.asarray(volume)[0]
+    return plane
 
 
 @dataclass(frozen=True)

@@ -56,19 +56,16 @@ def read_annotations(path: Path) -> list[Annotation]:
             geometry = feature.get("geometry", feature)
             if object_type(feature, "annotation") in (*CELL_TYPES, "tile") or not geometry:
                 continue
-            try:
-                shape = shapely.force_2d(shapely.geometry.shape(geometry))
-            except shapely.errors.ShapelyError as error:
-                raise ValueError(error) from error
-            if not np.isfinite(shapely.get_coordinates(shape)).all():
-                raise ValueError("a coordinate is missing")
-            if (vertices := vertices + int(shapely.get_num_coordinates(shape))) > MOST_VERTICES:
+            shape = _shape_of(geometry)
+            vertices += int(shapely.get_num_coordinates(shape))
+            if vertices > MOST_VERTICES:
                 raise too_many_vertices(path, MOST_VERTICES)
             if shapely.get_dimensions(shape) == 2:
                 # A hand-drawn outline often crosses itself.
                 valid = shapely.make_valid(shape, method="structure", keep_collapsed=False)
                 found.append(_annotation(feature, valid))
-    if not (found := [each for each in found if each.shape.area > 0]):
+    found = [each for each in found if each.shape.area > 0]
+    if not found:
         raise MvsError(f"{path} holds no annotation with an area.\nDraw one in QuPath, and export it as GeoJSON.")
     return found
 
@@ -79,7 +76,8 @@ def read_roi(path: Path, size_px: tuple[int, int]) -> Outline:
     slide = shapely.box(0, 0, *size_px)
     wanted = [each for each in annotations if each.kind != IGNORE]
     ignored = joined(each for each in annotations if each.kind == IGNORE)
-    area = ((joined(wanted) if wanted else slide) - ignored) & slide
+    chosen = joined(wanted) if wanted else slide
+    area = (chosen - ignored) & slide
     if not area.area:
         raise MvsError(
             f"{path} marks nothing inside the slide's {size_px[0]:,} × {size_px[1]:,} pixels.\n"
@@ -118,6 +116,17 @@ def class_name(text: str) -> str:
     if any(part.endswith("*") or part == IGNORE for part in parts):
         return IGNORE
     return next((part for part in reversed(parts) if part in _TISSUES), parts[0])
+
+
+def _shape_of(geometry: Any) -> BaseGeometry:
+    """Raises ValueError, which `json_stream` takes to mean that the file is not GeoJSON."""
+    try:
+        shape: BaseGeometry = shapely.force_2d(shapely.geometry.shape(geometry))
+    except shapely.errors.ShapelyError as error:
+        raise ValueError(error) from error
+    if not np.isfinite(shapely.get_coordinates(shape)).all():
+        raise ValueError("a coordinate is missing")
+    return shape
 
 
 def _annotation(feature: dict[str, Any], shape: BaseGeometry) -> Annotation:

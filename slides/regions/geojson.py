@@ -33,7 +33,9 @@ class _Checked:
         self._path = path
         self._most_vertices = most_vertices
         self._held = file.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
-        self._depth = self._quotes = self._vertices = 0
+        self._depth = 0
+        self._quotes = 0
+        self._vertices = 0
 
     def read(self, size: int) -> bytes:
         if not size:
@@ -43,6 +45,7 @@ class _Checked:
         return _NOT_FINITE.sub(b"null", chunk) if b"NaN" in chunk or b"Infinity" in chunk else chunk
 
     def _whole_words(self, size: int) -> bytes:
+        """The next chunk. It ends at a comma or a bracket, so that a word such as NaN is never cut in two."""
         fresh = self._file.read(size)
         chunk = self._held + fresh
         last = max(chunk.rfind(mark, -_LONGEST_WORD) for mark in b",]}")
@@ -51,11 +54,13 @@ class _Checked:
         return chunk[:end]
 
     def _check_structure(self, chunk: bytes) -> None:
-        if not (structure := _ESCAPED.sub(b"", chunk).translate(None, _NOT_STRUCTURE)):
+        structure = _ESCAPED.sub(b"", chunk).translate(None, _NOT_STRUCTURE)
+        if not structure:
             return
         marks = np.frombuffer(structure, np.uint8)
         quotes = self._quotes + np.cumsum(marks == ord('"'))
-        depths = self._depth + np.cumsum(_DEPTH_STEPS[marks] * (quotes % 2 == 0))
+        is_outside_string = quotes % 2 == 0
+        depths = self._depth + np.cumsum(_DEPTH_STEPS[marks] * is_outside_string)
         self._quotes = int(quotes[-1])
         self._depth = int(depths[-1])
         if depths.max() > MOST_NESTING:
@@ -106,8 +111,13 @@ def stated_pixel_size(path: Path, expected: str) -> tuple[float, float] | None:
     with json_stream(path, expected) as stream:
         events = ijson.parse(stream, use_float=True)
         for prefix, event, _ in events:
-            if event == "start_array":
-                return (float(next(events)[2]), float(next(events)[2])) if prefix == PIXEL_SIZE else None
+            if event != "start_array":
+                continue
+            if prefix != PIXEL_SIZE:
+                return None
+            _, _, width_um = next(events)
+            _, _, height_um = next(events)
+            return float(width_um), float(height_um)
     return None
 
 

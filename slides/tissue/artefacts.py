@@ -12,7 +12,8 @@ _LEAST_INK_UM2 = 15_000
 _LEAST_PLAIN_SHARE = 0.05
 _LEAST_FOLD_UM2 = 8000
 # Two more layers absorb three times as much, and one twice.
-_PLAIN_FOLD, _FAINT_FOLD = 1.6, 1.35
+_PLAIN_FOLD = 1.6
+_FAINT_FOLD = 1.35
 _SURROUNDINGS_UM = 500
 
 
@@ -20,7 +21,8 @@ def find_ink(overview: Overview) -> Flags:
     """Blue, green or black. Both dyes absorb green most, and melanin absorbs blue most; these inks do neither."""
     colour = overview.colour
     # Ink of all three colours lets through little more red than green, which is quick to rule out.
-    if not opened((colour[..., 0] < 170) & (cv2.subtract(colour[..., 0], colour[..., 1]) < 16), 1).any():
+    may_be_ink = (colour[..., 0] < 170) & (cv2.subtract(colour[..., 0], colour[..., 1]) < 16)
+    if not opened(may_be_ink, 1).any():
         return np.zeros(overview.texture.shape, bool)
     red, green, blue = np.moveaxis(absorbance(colour), 2, 0)
     is_green_or_cyan = (red > 0.4) & (red > 1.2 * green + 0.05)
@@ -48,7 +50,9 @@ def find_folds(overview: Overview, dense: Flags) -> Flags:
     usual_red, usual_green = (cv2.blur(plane * weights, side) / share for plane in (red, green))
 
     def has_more_dyes(factor: float) -> Flags:
-        return np.asarray(dense & (red > factor * usual_red) & (green - red > factor * (usual_green - usual_red)))
+        more_haematoxylin = red > factor * usual_red
+        more_eosin = green - red > factor * (usual_green - usual_red)
+        return np.asarray(dense & more_haematoxylin & more_eosin)
 
     has_no_gaps = cv2.blur(absorbance(overview.lightest), (3, 3)) > 1.3 * usual_green
     is_plain = opened(has_more_dyes(_PLAIN_FOLD) & has_no_gaps, 1)

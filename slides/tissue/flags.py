@@ -43,7 +43,8 @@ def without_holes(flags: Flags, most: float, *, most_at_edge: float = 0) -> Flag
     """A gap that reaches the grid's edge may be far larger than it looks, and has a limit of its own."""
     labels, sizes = parts_of(~flags, connectivity=4)
     filled = sizes <= most
-    filled[rim_of(labels)] = sizes[rim_of(labels)] <= most_at_edge
+    at_edge = rim_of(labels)
+    filled[at_edge] = sizes[at_edge] <= most_at_edge
     return flags | filled.take(labels)
 
 

@@ -29,7 +29,9 @@ _MOST_SQUARES = 250_000
 DENSE = 40
 # Compression leaves a fill a little short of white.
 _WHITE = np.full(3, 253.0), np.full(3, 255.0)
-_STRAIGHT_SQUARES, _STRAIGHT_SHARE = 7, 0.7
+# An edge is a fill's if this share of it lies in straight runs of this many squares.
+_STRAIGHT_SHARE = 0.7
+_STRAIGHT_SQUARES = 7
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,10 @@ class Glass:
 def find_glass(overview: Overview) -> tuple[Glass | None, Flags]:
     """None where nothing can be glass. Also the squares that were never scanned, and were filled in."""
     white = opened((cv2.inRange(overview.colour, *_WHITE) > 0) & (overview.texture <= 2), 1)
-    if white.any() and (glass := _brightest(overview, ~grown(white, 1))) and _is_fill(white, glass, overview):
-        return glass, white
+    if white.any():
+        glass = _brightest(overview, ~grown(white, 1))
+        if glass and _is_fill(white, glass, overview):
+            return glass, white
     return _brightest(overview, np.ones_like(white)), white & overview.filled
 
 
@@ -79,12 +83,14 @@ def _brightest(overview: Overview, among: Flags) -> Glass | None:
     """Nothing lets more light through than glass, so the brightest smooth squares show its colour and noise."""
     smooth = among & (overview.texture <= _ROUGHEST)
     # Fat and loose tissue have no wide stretch that is smooth. Where there is one, it is the better witness.
-    if (wide := shrunk(smooth, 2)).any():
+    wide = shrunk(smooth, 2)
+    green = overview.colour[..., 1]
+    if wide.any():
         smooth = wide
+        green = np.asarray(cv2.blur(np.ascontiguousarray(green), (3, 3)), np.uint8)
     if not smooth.any():
         return None
     every = max(1, int(np.sqrt(np.count_nonzero(smooth) / _MOST_SQUARES)))
-    green = cv2.blur(np.ascontiguousarray(overview.colour[..., 1]), (3, 3)) if wide.any() else overview.colour[..., 1]
     brightest = smooth & (green >= np.percentile(green[smooth][:: every**2], 98) - 3)
     colour = np.median(overview.colour[brightest][:: every**2], axis=0).round().astype(np.int16)
     if colour.min() < _DIMMEST or np.ptp(colour) > _MOST_CAST:
@@ -104,13 +110,16 @@ def _tint_noise(overview: Overview, glass: Flags, every: int) -> float:
 
 def _is_fill(white: Flags, glass: Glass, overview: Overview) -> bool:
     """A scanner's white glass follows the tissue's outline. Fill follows the edges of tiles, with glass inside."""
-    if (overview.filled & white).any():
-        return not glass.is_pink or _lies_between(white, glass, overview)
-    edge = white & ~shrunk(white, 1)
-    runs = (np.ones(shape, np.uint8) for shape in ((1, _STRAIGHT_SQUARES), (_STRAIGHT_SQUARES, 1)))
-    straight = np.logical_or(*(cv2.morphologyEx(edge.view(np.uint8), cv2.MORPH_OPEN, run) for run in runs))
-    is_straight = straight.sum() >= _STRAIGHT_SHARE * edge.sum()
-    return bool(is_straight and (not glass.is_pink or _lies_between(white, glass, overview)))
+    if not ((overview.filled & white).any() or _has_straight_edge(white)):
+        return False
+    return not glass.is_pink or _lies_between(white, glass, overview)
+
+
+def _has_straight_edge(flags: Flags) -> bool:
+    edge = (flags & ~shrunk(flags, 1)).view(np.uint8)
+    across = cv2.morphologyEx(edge, cv2.MORPH_OPEN, np.ones((1, _STRAIGHT_SQUARES), np.uint8))
+    down = cv2.morphologyEx(edge, cv2.MORPH_OPEN, np.ones((_STRAIGHT_SQUARES, 1), np.uint8))
+    return bool(np.logical_or(across, down).sum() >= _STRAIGHT_SHARE * np.count_nonzero(edge))
 
 
 def _lies_between(white: Flags, glass: Glass, overview: Overview) -> bool:

@@ -19,7 +19,8 @@ Levels = NDArray[np.uint8]
 # Overview pixels along a square. At 4 µm each, the wall of a fat cell still shows.
 SAMPLES = 4
 # Some converters fill what was not scanned with black. No tissue is this dark over this many samples.
-BLACK, _BLACK_SAMPLES = 12, 9
+BLACK = 12
+_BLACK_SAMPLES = 9
 
 _CHUNK = 128
 

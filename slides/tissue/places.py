@@ -25,15 +25,18 @@ from multivstain.workers import Spread, in_turn
 _SECTION_UM = 3000
 _SURROUNDED_SHARE = 0.9
 # A speck is not even stained if it is small, has no tint, and is fainter than a nucleus.
-_DUST_SQUARES, _DUST_TEXTURE = 12, 40
+_DUST_SQUARES = 12
+_DUST_TEXTURE = 40
 _BRIDGED_RADIUS_UM = 100  # the inside of a fat cell, even a torn one
 _MARGIN_UM = 32
 # Lumens and colourless pools. A hole wider than a quarter of a millimetre is stained, but is no area of tissue.
-_STAINED_HOLE_UM2, _COUNTED_HOLE_UM2 = 250_000, 50_000
+_STAINED_HOLE_UM2 = 250_000
+_COUNTED_HOLE_UM2 = 50_000
 # Half a fat cell, where the image ends.
 _CUT_HOLE_UM2 = 8000
 # Anything smaller that lies alone is dust or debris.
-_LEAST_PIECE_UM2, _LEAST_FAT_UM2 = 5000, 30_000
+_LEAST_PIECE_UM2 = 5000
+_LEAST_FAT_UM2 = 30_000
 # The wall of a fat cell absorbs this many times more green than blue. The rim of a smudge or a bubble is grey.
 _WALL_DYE = 1.08
 
@@ -53,9 +56,9 @@ class Places:
     ) -> None:
         self._extent = extent
         self._mpp = mpp
-        self._overview = overview = overview_of(levels, extent, mpp, spread, detailed=detailed)
-        self._glass, self._unscanned = find_glass(overview)
-        self._ink = find_ink(overview)
+        self._overview = overview_of(levels, extent, mpp, spread, detailed=detailed)
+        self._glass, self._unscanned = find_glass(self._overview)
+        self._ink = find_ink(self._overview)
         self._evidence, self._tinted = self._unlike_glass()
 
     @cached_property
@@ -77,7 +80,8 @@ class Places:
         tissue = self._tissue
         kinds = np.where(tissue, Place.TISSUE, Place.GLASS).astype(np.uint8)
         kinds[self._unscanned] = Place.UNSCANNED
-        kinds[self._ink | (tissue & find_folds(self._overview, tissue & self._dense))] = Place.ARTEFACT
+        folds = tissue & find_folds(self._overview, tissue & self._dense)
+        kinds[self._ink | folds] = Place.ARTEFACT
         return kinds
 
     def at(self, points_um: NDArray[np.float64]) -> NDArray[np.uint8]:
@@ -94,7 +98,8 @@ class Places:
         tissue = self.kinds == Place.TISSUE
         samples = self._overview.samples
         assert samples is not None
-        if self._glass is None or not (edge := tissue & grown(~self._tissue, 1)).any():
+        edge = tissue & grown(~self._tissue, 1)
+        if self._glass is None or not edge.any():
             return _enlarged(tissue)
         nearby = cv2.erode(np.ascontiguousarray(self._overview.colour[..., 1]), np.ones((3, 3), np.uint8))
         limit = self._glass.colour[1] - np.clip((self._glass.colour[1] - nearby) // 2, 2, DENSE // 2)
@@ -104,18 +109,19 @@ class Places:
     def dyed_centres(self) -> NDArray[np.float64]:
         """The (x, y) in µm of each square that is surely stained tissue, of any stain."""
         dyed = (self._evidence & self._tinted) if self._glass else ~(self._ink | self._unscanned)
-        rows, columns = (dense if (dense := dyed & self._dense).any() else dyed).nonzero()
+        dense = dyed & self._dense
+        rows, columns = (dense if dense.any() else dyed).nonzero()
         return np.asarray((np.column_stack([columns, rows]) + 0.5) * MASK_SQUARE * self._mpp)
 
     def without_fill(self, raster: Raster) -> Raster:
         """A view of the same slide in which black fill is white, so that it sways nothing that reads beside it."""
         if not self._overview.filled.any():
             return raster
-        return _Unfilled(
-            raster, grown(self._overview.filled, 1), (MASK_SQUARE * self._mpp[0], MASK_SQUARE * self._mpp[1])
-        )
+        square_um = MASK_SQUARE * self._mpp[0], MASK_SQUARE * self._mpp[1]
+        return _Unfilled(raster, grown(self._overview.filled, 1), square_um)
 
     def _unlike_glass(self) -> tuple[Flags, Flags]:
+        """The evidence, which is the squares that differ from glass, and those among them that are tinted."""
         if self._glass is None:
             return ~(self._ink | self._unscanned), np.ones_like(self._ink)
         evidence, tinted = self._glass.differences(self._overview)
@@ -126,8 +132,10 @@ class Places:
 
     @cached_property
     def _is_sure_of_glass(self) -> bool:
-        if self._glass is None or not self._glass.is_pink:
-            return self._glass is not None
+        if self._glass is None:
+            return False
+        if not self._glass.is_pink:
+            return True
         is_whole = min(self._evidence.shape) * self._overview.square_um >= _SECTION_UM
         return is_whole and surrounds(self._evidence, _SURROUNDED_SHARE)
 
@@ -188,11 +196,9 @@ class _Unfilled:
 
     def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
         self.source.read_into(rect, out, spread)
-        spans = (rect.top, rect.bottom, 1), (rect.left, rect.right, 0)
-        rows, columns = (
-            (np.arange(start, stop) * self.mpp[axis] / self.square_um[axis]).astype(int).clip(max=count - 1)
-            for (start, stop, axis), count in zip(spans, self.near_fill.shape, strict=True)
-        )
+        height, width = self.near_fill.shape
+        rows = (np.arange(rect.top, rect.bottom) * self.mpp[1] / self.square_um[1]).astype(int).clip(max=height - 1)
+        columns = (np.arange(rect.left, rect.right) * self.mpp[0] / self.square_um[0]).astype(int).clip(max=width - 1)
         if self.near_fill[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1].any():
             out[self.near_fill[rows][:, columns] & (is_black(out) > 0)] = 255
 

@@ -12,7 +12,8 @@ from multivstain.slides.synthetic import generate_section
 
 def test_altered_fields_are_found_in_the_whole_slide(data):
     for match, error_um, _ in alignment.in_the_crohn_slide(data, 2):
-        assert (match.problem, error_um < 10) == (None, True)
+        assert match.problem is None
+        assert error_um < 10
 
 
 def test_colon_pairs_are_accepted_with_their_shifts_and_wrong_ones_are_not(data):
@@ -21,9 +22,8 @@ def test_colon_pairs_are_accepted_with_their_shifts_and_wrong_ones_are_not(data)
     errors = [alignment.shift_error_um(*pairs[i], match, i) for i, match in enumerate(matches) if not match.problem]
     assert len(errors) >= 0.96 * len(pairs)
     assert max(errors) <= 2
-    wrong = [(pairs[i][0], pairs[i - 1][1]) for i in range(len(pairs))] + alignment.colon_pairs(
-        data / "colon-mispaired"
-    )
+    wrong = [(pairs[i][0], pairs[i - 1][1]) for i in range(len(pairs))]
+    wrong += alignment.colon_pairs(data / "colon-mispaired")
     assert all(alignment.search(he, 0.25, nuclei).problem for he, nuclei in wrong)
 
 
@@ -37,9 +37,8 @@ def test_a_region_that_lies_twice_is_ambiguous_until_a_position_is_given():
     section = generate_section(800, 800, seed=1)
     other = generate_section(3200, 800, seed=2)
     nuclei = cv2.resize(section.nuclei.astype(np.float32), (200, 200), interpolation=cv2.INTER_AREA)
-    registration = Registration(
-        nuclei, 1.0, [ArrayRaster(np.hstack([section.rgb, other.rgb, section.rgb]), (0.25, 0.25))]
-    )
+    he = ArrayRaster(np.hstack([section.rgb, other.rgb, section.rgb]), (0.25, 0.25))
+    registration = Registration(nuclei, 1.0, [he])
     assert registration.search().problem == "two near-equal matches"
     match = registration.search(near_um=(1040, 130))
     assert match.problem is None

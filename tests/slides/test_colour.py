@@ -31,15 +31,15 @@ def wide_profile():
 
     white = xyz([0.9642, 1, 0.8249])
     curve = b"curv" + struct.pack(">4xIH2x", 1, round(256 * GAMMA))
-    tags = (
-        {"wtpt": white} | {f"{c}TRC": curve for c in "rgb"} | {f"{c}XYZ": xyz(WIDE[:, i]) for i, c in enumerate("rgb")}
-    )
+    tags = {"wtpt": white}
+    tags |= {f"{letter}TRC": curve for letter in "rgb"}
+    tags |= {f"{letter}XYZ": xyz(primary) for letter, primary in zip("rgb", WIDE.T, strict=True)}
     start = 132 + 12 * len(tags)
     table = b""
     body = b""
     for name, data in tags.items():
-        table = table + name.encode() + struct.pack(">II", start + len(body), len(data))
-        body = body + data
+        table += name.encode() + struct.pack(">II", start + len(body), len(data))
+        body += data
     header = struct.pack(
         ">I4x4s12s12x4s28x12s48x", start + len(body), b"\2\x10\0\0", b"scnrRGB XYZ ", b"acsp", white[8:]
     )
@@ -60,7 +60,8 @@ def test_the_profile_is_applied_only_when_asked(section, tmp_path, kind):
     else:
         write_tiff(path, rgb, iccprofile=wide_profile(), tile=(256, 256) if kind == "tiled" else None)
     np.testing.assert_array_equal(read_rgb(path), rgb)
-    assert np.abs(read_rgb(path, "srgb") - in_srgb(rgb)).max() <= 2 < np.abs(rgb - in_srgb(rgb)).mean() / 5
+    assert np.abs(read_rgb(path, "srgb") - in_srgb(rgb)).max() <= 2
+    assert np.abs(rgb - in_srgb(rgb)).mean() > 10
 
 
 def test_the_card_decides_in_run_and_in_eval(model, section, tmp_path):
@@ -68,7 +69,8 @@ def test_the_card_decides_in_run_and_in_eval(model, section, tmp_path):
     rgb = section.rgb[:400, :600]
     graph.CopyFrom(model.file.graph)
     attach_card(graph, replace(model.card, colour="srgb"))
-    (managed := tmp_path / "managed.onnx").write_bytes(graph.SerializeToString())
+    managed = tmp_path / "managed.onnx"
+    managed.write_bytes(graph.SerializeToString())
     slide = write_tiff(tmp_path / "he.tif", rgb, iccprofile=wide_profile())
     expected = {"managed": model.predict(in_srgb(rgb).astype(np.uint8), 0.25), "random": model.predict(rgb, 0.25)}
     for path in (managed, model.path):
@@ -77,7 +79,8 @@ def test_the_card_decides_in_run_and_in_eval(model, section, tmp_path):
     write_protein(tmp_path / "p.ome.tif", expected["managed"], model.markers)
     (tmp_path / "pairs.csv").write_text("he,protein,patient,split\nhe.tif,p.ome.tif,a,test\n")
     scores = evaluate(tmp_path / "pairs.csv", [managed, model.path], tmp_path / "eval", fid=False).scores
-    assert scores["managed"]["mean"]["rmse"] < 0.005 < scores["random"]["mean"]["rmse"] / 3
+    assert scores["managed"]["mean"]["rmse"] < 0.005
+    assert scores["random"]["mean"]["rmse"] > 0.015
 
 
 def test_prepare_hands_colour_and_scanner_to_the_card(model, section, tmp_path):
@@ -86,7 +89,7 @@ def test_prepare_hands_colour_and_scanner_to_the_card(model, section, tmp_path):
         rows = slice(0, 1024 if split == "train" else 256 * index)
         maker = [(271, "s", 0, "Maker", True)]
         write_tiff(tmp_path / f"{index}.tif", section.rgb[rows, :2300], iccprofile=wide_profile(), extratags=maker)
-        truth = truth_of(replace_rows(section, rows))
+        truth = truth_of(cropped(section, rows))
         write_protein(tmp_path / f"{index}.ome.tif", truth, ["DNA", "CK"])
         lines.append(f"{index}.tif,{index}.ome.tif,{index},{split},aligned")
     (tmp_path / "raw.csv").write_text("\n".join(lines))
@@ -94,10 +97,12 @@ def test_prepare_hands_colour_and_scanner_to_the_card(model, section, tmp_path):
     assert np.abs(read_rgb(pairs.parent / rows_in(pairs)[0]["he"]) - in_srgb(section.rgb[:1024, :2300])).mean() < 1
     trained = train(pairs, tmp_path / "run", Settings(method="regression", steps=2, width=4, batch=2, crop=256))
     card = multivstain.load_model(export(trained.last, tmp_path / "m.onnx").model).card
-    assert (card.colour, card.training.scanners, card.appearance is None) == ("srgb", ("Maker",), False)
+    assert card.colour == "srgb"
+    assert card.training.scanners == ("Maker",)
+    assert card.appearance is not None
     with pytest.raises(MvsError, match="--colour raw"):
         evaluate(pairs, [model.path], tmp_path / "eval", fid=False)
 
 
-def replace_rows(section, rows):
+def cropped(section, rows):
     return type(section)(*(image[rows, :2300] for image in vars(section).values()))

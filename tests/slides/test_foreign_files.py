@@ -45,7 +45,8 @@ def test_every_layout_gives_the_same_1025_cells(data, name):
     path = data / "faults" / name
     listed = data / "faults/cellvit-cells/cell_detection.json"
     true = 0.499 * np.array([cell["centroid"] for cell in json.loads(listed.read_bytes())["cells"]])
-    for found in (centres_of(each, each.with_name("he.ome.tif")) for each in (path, listed)):
+    for file in (path, listed):
+        found = centres_of(file, file.with_name("he.ome.tif"))
         assert len(found) == 1025
         assert spatial.KDTree(found).query(true)[0].max() < 0.02
 
@@ -58,7 +59,8 @@ def test_a_label_image_of_the_whole_file_is_placed_by_the_bounds(data):
 
 def test_a_table_of_several_images_must_name_this_one(tmp_path):
     lines = ["Image;Object type;Centroid X µm;Centroid Y µm", "a.svs - 20x;Cell;1;2", "a.svs - 20x;Annotation;3;4"]
-    (table := tmp_path / "t.csv").write_text("\n".join([*lines, "ba.svs;Detection;5;6"]), "utf-8")
+    table = tmp_path / "t.csv"
+    table.write_text("\n".join([*lines, "ba.svs;Detection;5;6"]), "utf-8")
     assert read_centres(table, *FIELD, origin=Origin(["A.svs"])).tolist() == [[1, 2]]
     with pytest.raises(MvsError, match="2 images"):
         read_centres(table, *FIELD, origin=Origin(["c.svs"]))
@@ -173,7 +175,8 @@ def test_stacks_get_the_names_that_the_raw_file_gives(data, tmp_path, name):
         with pytest.raises(MvsError, match="--channels Ag107,Pr141,Sm147,Eu153,Yb172"):
             prepare(folder / "pairs.csv", tmp_path / "a", **options)
         (folder / "full.csv").write_text("Ag107\nPr141\nSm147\nEu153\nYb172\n")
-    found, true = (planes_from(folder / f"{table}.csv", tmp_path / table, **options) for table in ("pairs", "truth"))
+    found = planes_from(folder / "pairs.csv", tmp_path / "pairs", **options)
+    true = planes_from(folder / "truth.csv", tmp_path / "truth", **options)
     assert list(found) == list(true)
     for marker in true:
         assert np.corrcoef(np.ravel(found[marker]), np.ravel(true[marker]))[0, 1] > 0.9
@@ -203,7 +206,8 @@ def test_deep_nesting_is_refused(tmp_path, text):
     size=st.integers(64, 200),
 )
 def test_json_is_the_same_in_pieces_of_any_size(folder, values, size):
-    (path := folder / "pieces.json").write_text(json.dumps(values), "utf-8-sig")
+    path = folder / "pieces.json"
+    path.write_text(json.dumps(values), "utf-8-sig")
     with json_stream(path, "JSON") as stream:
         found = json.loads(b"".join(iter(lambda: stream.read(size), b"")))
     assert found == [None if isinstance(each, float) and not np.isfinite(each) else each for each in values]

@@ -61,7 +61,8 @@ LOSSLESS = {
 
 @pytest.mark.parametrize("kind", LOSSLESS)
 def test_a_tiff_gives_its_pixels_and_pixel_size(rgb, tmp_path, kind):
-    LOSSLESS[kind](path := tmp_path / "a.tif", rgb)
+    path = tmp_path / "a.tif"
+    LOSSLESS[kind](path, rgb)
     with Slide(path) as slide:
         assert slide.mpp == pytest.approx((0.25, 0.25))
         for rect in (slide.bounds, Rect(100, 511, 777, 700)):
@@ -155,7 +156,8 @@ def test_finer_coarser_and_unequal_pixels_give_the_same_stain(model, rgb, tmp_pa
 
 @pytest.mark.parametrize("side", [1, 7, 300])
 def test_a_region_smaller_than_a_window_is_stained_as_predict_does(model, rgb, tmp_path, side):
-    Image.fromarray(part := rgb[:side, :side]).save(tmp_path / "a.png")
+    part = rgb[:side, :side]
+    Image.fromarray(part).save(tmp_path / "a.png")
     stain = tifffile.imread(multivstain.stain(tmp_path / "a.png", model, tmp_path, mpp=0.25, tissue="all"))
     expected = 255 * model.predict(part, 0.25)
     assert np.abs(stain.reshape(expected.shape) - expected).max() <= 0.51
@@ -174,13 +176,15 @@ def test_dicom_gives_the_stain_of_the_svs_from_its_folder_or_any_file(data, cmu,
     with multivstain.open(tmp_path / "dicom-cmu.ome.tif") as stain:
         for file in series.iterdir():
             with Slide(file) as slide:
-                assert (slide.bounds.width, slide.fingerprint()) == (2220, stain.provenance["source_fingerprint"])
+                assert slide.bounds.width == 2220
+                assert slide.fingerprint() == stain.provenance["source_fingerprint"]
 
 
 @pytest.mark.parametrize("codec", ["jpeg", "webp"])
 def test_lossy_copies_of_the_svs_give_nearly_its_stain(data, cmu, tmp_path, codec):
-    copy = multivstain.stain(data / f"slides/CMU-1-Small-Region.{codec}.tiff", cmu[0], tmp_path, mpp=0.499)
-    with multivstain.open(cmu[1]) as stain:
+    demo, svs = cmu
+    copy = multivstain.stain(data / f"slides/CMU-1-Small-Region.{codec}.tiff", demo, tmp_path, mpp=0.499)
+    with multivstain.open(svs) as stain:
         tissue = stain.mask.pixels(stain.mask.extent)
         expected = np.asarray(stain.levels[0])
     scores = [np.corrcoef(x[tissue], y[tissue])[0, 1] for x, y in zip(tifffile.imread(copy), expected, strict=True)]

@@ -23,7 +23,7 @@ from multivstain.errors import SlideError
 from multivstain.geometry import Rect
 from multivstain.slides.multiplex import read_multiplex
 from multivstain.slides.output.mask import Mask
-from multivstain.slides.output.metadata import Metadata, Provenance
+from multivstain.slides.output.metadata import Metadata, Provenance, from_ome_xml, to_ome_xml
 from multivstain.slides.output.writer import PyramidWriter
 from multivstain.slides.synthetic import generate_section, write_slide
 from multivstain.workers import in_turn
@@ -67,9 +67,8 @@ def test_each_level_is_the_mean_of_the_one_below(tmp_path_factory, width, height
     path = tmp_path_factory.mktemp("pyramid") / "a.ome.tif"
     blocks = list(extent.squares(block_side))
     random.shuffle(blocks)
-    with PyramidWriter(
-        path, Metadata(provenance, np.dtype(dtype), (1.0, 1.0), Mask.full(extent)), block_side=block_side
-    ) as writer:
+    metadata = Metadata(provenance, np.dtype(dtype), (1.0, 1.0), Mask.full(extent))
+    with PyramidWriter(path, metadata, block_side=block_side) as writer:
         for index, block in enumerate(blocks):
             if index % 3 == 2:
                 pixels[:, *block.slices] = 0
@@ -121,6 +120,24 @@ def test_the_xml_obeys_the_ome_schema(result, jar):
         assert not list(schema.iter_errors(tiff.ome_metadata))
 
 
+def test_the_xml_is_the_same_each_time_and_keeps_awkward_text(result):
+    with multivstain.open(result) as stain:
+        metadata = stain.metadata
+    # tifffile gives the first two names a meaning of its own.
+    names = ("Namespace", "Value", '<é & "{0}" &amp;>')
+    markers = tuple(replace(marker, name=name) for marker, name in zip(MARKERS, names, strict=True))
+    provenance = replace(metadata.provenance, markers=markers, model_note=names[2])
+    metadata = Metadata(provenance, metadata.dtype, metadata.mpp, metadata.mask)
+    xml = to_ome_xml(metadata)
+    assert to_ome_xml(metadata) == xml
+    assert from_ome_xml(xml.decode(), metadata.mask.extent, metadata.dtype).provenance == provenance
+    root = ElementTree.fromstring(xml)
+    assert tuple(channel.get("Name") for channel in root.iterfind(".//{*}Channel")) == names
+    formulas = root.iterfind(".//{*}MapAnnotation[@Namespace='multivstain/back-to-counts']//{*}M")
+    assert {entry.get("K"): entry.text for entry in formulas} == metadata.formulas
+    assert root.find("{*}Image/{*}Pixels").get("BigEndian") == "false"
+
+
 def test_open_gives_lazy_levels_and_what_they_mean(result, model):
     with multivstain.open(result) as stain:
         assert stain.markers == NAMES
@@ -129,7 +146,8 @@ def test_open_gives_lazy_levels_and_what_they_mean(result, model):
             assert not isinstance(lazy[1], np.ndarray)
             np.testing.assert_array_equal(lazy[1], stored[1])
         unit, formula = stain.formulas["CD8a"].split(" = ")
-        assert (unit, eval(formula, {"pixel": stain.display_range[1] / 2})) == ("counts", 6.25)
+        assert unit == "counts"
+        assert eval(formula, {"pixel": stain.display_range[1] / 2}) == 6.25
         provenance = stain.provenance
     assert provenance["model_hash"] == model.hash
     assert provenance["model_note"] == "Random weights."

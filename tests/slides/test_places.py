@@ -22,9 +22,8 @@ INKS = {"blue": (0.15, 0.25, 0.7), "green": (0.15, 0.55, 0.35), "black": (0.12, 
 @pytest.fixture(scope="module")
 def tissue():
     """The light that 1 mm² lets through, at 1 µm a pixel."""
-    return np.tile(
-        cv2.resize(generate_section(2000, 2000).rgb, (500, 500), interpolation=cv2.INTER_AREA) / 245, (2, 2, 1)
-    )
+    quarter = cv2.resize(generate_section(2000, 2000).rgb, (500, 500), interpolation=cv2.INTER_AREA) / 245
+    return np.tile(quarter, (2, 2, 1))
 
 
 def places_of(rgb):
@@ -138,7 +137,8 @@ def test_of_all_real_images_exactly_the_immunostains_are_refused(data):
         *data.glob("nuclei/*[0-9].png"),
         *data.glob("nuclei-more/*/*[0-9].png"),
     ]
-    refused = {path.stem for paths, mpp in ((slides, 0.5), (tiles, 0.25)) for path in paths if is_refused(path, mpp)}
+    refused = {path.stem for path in slides if is_refused(path, 0.5)}
+    refused |= {path.stem for path in tiles if is_refused(path, 0.25)}
     assert refused == {"node-panCK", "pancreas-CK7", "OS-2-ndpi-Ki67.ome", "skimage-ihc", "Rat-Kidney_PanCytokeratin"}
 
 
@@ -159,6 +159,7 @@ def test_a_cohort_passes_over_an_immunostain_and_alone_it_is_refused(data, model
     summary = tmp_path / "out/mvs-summary.csv"
     assert [line["state"] for line in rows_in(summary)] == ["stained", "passed over"]
     cohort = multivstain.analyze_cohort(summary, tmp_path / "cells")
-    assert (list(cohort.slides), cohort.failed) == (["he"], {})
+    assert list(cohort.slides) == ["he"]
+    assert cohort.failed == {}
     with pytest.raises(ImmunostainError, match="--skip-stain-check"):
         multivstain.stain(ihc, model, tmp_path, tissue="all")

@@ -55,12 +55,16 @@ def test_black_padding_and_melanin_pass(section):
     assert fault_of((255 * grey ** np.array([0.8, 1.3, 1.9])).astype(np.uint8)) is None
 
 
-@pytest.mark.parametrize(("spoil", "message"), [(as_ycbcr, "YCbCr"), (taken_for_ycbcr, "YCbCr"), (None, None)])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda section: as_ycbcr(section.rgb[:600, :600]), "YCbCr"),
+        (lambda section: taken_for_ycbcr(section.rgb[:600, :600]), "YCbCr"),
+        (lambda section: section.nuclei[:600, :600, None] * np.array([9, 9, 200]), "fluorescence"),
+    ],
+)
 def test_the_check_can_be_skipped(model, section, tmp_path, spoil, message):
-    rgb = (
-        spoil(section.rgb[:600, :600]) if message else np.dstack([section.nuclei[:600, :600] * k for k in (9, 9, 200)])
-    )
-    slide = write_tiff(tmp_path / "a.tif", rgb.astype(np.uint8))
-    with pytest.raises(SlideError, match=f"(?s){message or 'fluorescence'}.*--skip-stain-check"):
+    slide = write_tiff(tmp_path / "a.tif", spoil(section).astype(np.uint8))
+    with pytest.raises(SlideError, match=f"(?s){message}.*--skip-stain-check"):
         multivstain.stain(slide, model, tmp_path)
     assert tifffile.imread(multivstain.stain(slide, model, tmp_path, skip_stain_check=True)).any()

@@ -32,7 +32,9 @@ def stained_pixels(rgb):
 def fat(side):
     """Empty cells 140 µm across, whose walls are 1 µm thick and absorb a tenth of the green."""
     walls = np.ones((side, side, 3), np.float32)
-    walls[::140], walls[-1], walls[:, ::140], walls[:, -1] = [(0.97, 0.9, 0.95)] * 4
+    lines = [*range(0, side, 140), side - 1]
+    walls[lines] = (0.97, 0.9, 0.95)
+    walls[:, lines] = (0.97, 0.9, 0.95)
     return walls
 
 
