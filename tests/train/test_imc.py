@@ -15,7 +15,7 @@ from multivstain.errors import MvsError
 from multivstain.tables import Row, read_table
 from multivstain.train.prepare.imc import NeverAcquiredError, acquisitions_in, without_hot_pixels
 from multivstain.train.prepare.listing import list_acquisitions
-from multivstain.train.prepare.panel import Channel, positions, read_panel
+from multivstain.train.prepare.panel import Channel, Panel, positions, read_panel
 from multivstain.train.prepare.sources import chosen_acquisitions
 
 NAME = "20210305_NE_mockData5"
@@ -23,9 +23,8 @@ NAME = "20210305_NE_mockData5"
 
 @pytest.fixture
 def mcd(data, tmp_path):
-    return Path(
-        shutil.copytree(data / "imc/raw" / NAME, tmp_path / "raw", copy_function=shutil.copyfile), f"{NAME}.mcd"
-    )
+    folder = shutil.copytree(data / "imc/raw" / NAME, tmp_path / "raw", copy_function=shutil.copyfile)
+    return Path(folder, f"{NAME}.mcd")
 
 
 def offsets(mcd, index):
@@ -49,7 +48,7 @@ def test_mcd_txt_and_tiff_all_give_steinbocks_own_images(data):
             (txt,) = mcd.parent.glob(f"*_{acquisition.number}.txt")
             for each in (acquisition, *acquisitions_in(txt), *acquisitions_in(tiff)):
                 pixels = each.read()
-                count = count + 1
+                count += 1
                 planes = pixels.values[positions(panel.choose(None)[::-1], pixels.channels, "it")]
                 filtered = [without_hot_pixels(plane) for plane in planes] if pixels.raw else planes
                 np.testing.assert_allclose(filtered, tifffile.imread(tiff)[::-1], atol=1e-3)
@@ -133,6 +132,26 @@ def test_two_tags_with_one_name_are_ambiguous_only_as_markers(tmp_path):
             panel.choose(names)
 
 
+@pytest.mark.parametrize("spelling", ["pan-CK", "PAN CK", "panck"])
+def test_a_name_is_found_by_the_rule_for_markers_in_a_panel_and_in_a_file(spelling):
+    keratin = Channel("Pr141", "panCK")
+    assert Panel((Channel("Nd142", "CD3"), keratin)).choose([spelling]) == [keratin]
+    assert positions([keratin], [Channel("CD3", "CD3"), Channel(spelling, spelling)], "it") == [1]
+
+
+def test_of_two_names_that_are_spelt_alike_only_its_own_will_do():
+    panel = Panel((Channel("Pr141", "panCK"), Channel("Nd142", "pan-CK")))
+    assert panel.choose(["PAN-ck", "panck"]) == panel.choose(None)[::-1]
+    with pytest.raises(MvsError, match="pan_CK names more than one channel: Pr141, Nd142"):
+        panel.choose(["pan_CK"])
+    untagged = [Channel(channel.name, channel.name) for channel in panel.channels]
+    assert positions(panel.channels, untagged, "it") == [0, 1]
+    with pytest.raises(MvsError, match="more than one channel pan_CK"):
+        positions([Channel("Sm147", "pan_CK")], untagged, "it")
+    with pytest.raises(MvsError, match="no channel pan-CK"):
+        positions(panel.channels, untagged[:1], "it")
+
+
 def test_the_list_skips_what_was_never_acquired_and_gives_signal_to_noise(mcd, data, tmp_path):
     end_data_at(mcd, 0, 0)
     next(mcd.parent.glob("*_1.txt")).unlink()
@@ -150,6 +169,5 @@ def test_the_list_skips_what_was_never_acquired_and_gives_signal_to_noise(mcd, d
 @pytest.mark.parametrize("text", ["2", "002", "2.0", "roi_002"])
 def test_an_acquisition_is_chosen_by_its_number_or_description(mcd, text):
     row = Row(mcd.with_name("raw.csv"), 2, {"imc": mcd.name, "acquisition": text})
-    assert [acquisition.read().values.shape for acquisition in chosen_acquisitions(row, acquisitions_in)] == [
-        (5, 69, 93)
-    ]
+    (acquisition,) = chosen_acquisitions(row, acquisitions_in)
+    assert acquisition.read().values.shape == (5, 69, 93)

@@ -28,9 +28,8 @@ QUICK = Settings(method="regression", width=4, batch=2, crop=256, steps=2)
 def write_txt(path, planes):
     y, x = np.indices(planes[0].shape).reshape(2, -1)
     header = "Start_push\tEnd_push\tPushes_duration\tX\tY\tZ\ta(Pr141Di)\tb(Sm152Di)\tc(Yb172Di)\t191Ir(Ir191Di)"
-    np.savetxt(
-        path, np.column_stack([x, x, x, x, y, x, *map(np.ravel, planes)]), "%g", "\t", header=header, comments=""
-    )
+    columns = np.column_stack([x, x, x, x, y, x, *map(np.ravel, planes)])
+    np.savetxt(path, columns, "%g", "\t", header=header, comments="")
 
 
 def rows_of(path):
@@ -49,22 +48,21 @@ def raw(tissue, tmp_path_factory):
     write_slide(folder / "slide.tiff", tissue.rgb)
     lines = ["he,imc,patient,stratum,Scanner,hint"]
     for index, (x, y, turn) in enumerate(PLACES):
-        nuclei, glands = (
-            turn(mask[2::4, 2::4][y : y + 120, x : x + 150]) for mask in (tissue.nuclei, tissue.epithelium)
-        )
+        nuclei = turn(tissue.nuclei[2::4, 2::4][y : y + 120, x : x + 150])
+        glands = turn(tissue.epithelium[2::4, 2::4][y : y + 120, x : x + 150])
         write_txt(folder / f"{index}.txt", random.poisson([20 * nuclei, 9 * glands + 0.2, 0 * nuclei, 40 * nuclei + 1]))
         lines.append(f"slide.tiff,{index}.txt,P{index},{['hot', 'cold'][index % 2]},=1+{index},")
     write_txt(folder / "noise.txt", random.poisson(3, (4, 120, 150)))
     write_txt(folder / "empty.txt", np.zeros((4, 120, 150)))
-    (folder / "raw.csv").write_text(
-        "\n".join([*lines, "slide.tiff,noise.txt,P0,hot,,", "slide.tiff,empty.txt,P0,hot,,"])
-    )
+    lines += ["slide.tiff,noise.txt,P0,hot,,", "slide.tiff,empty.txt,P0,hot,,"]
+    (folder / "raw.csv").write_text("\n".join(lines))
     (folder / "panel.csv").write_text(PANEL, "utf-8")
     return folder
 
 
 def with_table(raw, tmp_path, text, **options):
-    (table := raw / f"{tmp_path.name}.csv").write_text(text)
+    table = raw / f"{tmp_path.name}.csv"
+    table.write_text(text)
     return prepare(table, tmp_path / "data", **{"panel": raw / "panel.csv"} | options)
 
 
@@ -186,9 +184,8 @@ def test_masks_nuclei_and_the_nuclear_channel_are_carried_into_the_regions_frame
     labels = np.arange(150 * 120, dtype=np.uint16).reshape(120, 150)
     tifffile.imwrite(raw / "mask.tif", labels)
     (raw / "cells.csv").write_text("x_um,y_um\n310,50\n20,20\n")
-    (row,) = rows_of(
-        with_table(raw, tmp_path, "he,imc,patient,mask,nuclei\nslide.tiff,1.txt,a,mask.tif,cells.csv").tables[0]
-    )
+    result = with_table(raw, tmp_path, "he,imc,patient,mask,nuclei\nslide.tiff,1.txt,a,mask.tif,cells.csv")
+    (row,) = rows_of(result.tables[0])
     np.testing.assert_array_equal(tifffile.imread(row.file("mask")), labels)
     np.testing.assert_allclose(np.loadtxt(row.file("nuclei"), delimiter=",", skiprows=1), [140, 30], atol=0.5)
     counts = np.loadtxt(raw / "1.txt", skiprows=1)[:, -1].reshape(120, 150)

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from skimage.filters import threshold_otsu
 
-from multivstain.train.prepare.scaling import Counts, Scaling
+from multivstain.train.prepare.scaling import RegionCounts, Scaling
 from multivstain.train.prepare.splits import fold_patients, split_patients
 
 
 def stored(folder, arrays, samples):
     for index, array in enumerate(arrays):
         np.save(folder / f"{index}.npy", np.asarray(array, np.float32))
-    return [Counts(folder / f"{index}.npy", sample) for index, sample in enumerate(samples)]
+    return [RegionCounts(folder / f"{index}.npy", sample) for index, sample in enumerate(samples)]
 
 
 def test_it_equals_appendix_c_step_by_step_with_statistics_from_training_alone(tmp_path):

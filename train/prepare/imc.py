@@ -24,6 +24,8 @@ SUFFIXES = (".mcd", ".txt", ".tif", ".tiff", ".npy")
 HOT_PIXEL_COUNTS = 50
 
 _DAMAGE = (OSError, ValueError, KeyError, IndexError)
+# In an .mcd file, each pixel is a record of float32 values: x, y and z, and then its channels.
+_COORDINATES = 3
 
 log = logging.getLogger(__name__)
 
@@ -62,23 +64,27 @@ def acquisitions_in(path: Path, *, panel: Panel | None = None, order: Sequence[s
         raise SlideError(f"{path} is no kind of IMC file that can be read.\nGive one of {', '.join(SUFFIXES)}.")
     if suffix == ".mcd":
         return _in_mcd(path)
-    return [
-        Acquisition(
-            path, "", "", partial(_read_txt, path) if suffix == ".txt" else partial(_read_image, path, panel, order)
-        )
-    ]
+    if suffix == ".txt":
+        return [Acquisition(path, "", "", partial(_read_txt, path))]
+    return [Acquisition(path, "", "", partial(_read_image, path, panel, order))]
 
 
 def txt_copies(mcd: Path) -> dict[str, tuple[Path, str]]:
-    """The instrument writes each acquisition again as NAME_DESCRIPTION_NUMBER.txt. These are they, by number."""
-    pattern = re.compile(rf"{re.escape(mcd.stem)}_(.*)_(\d+)\.txt", re.IGNORECASE)
+    """The instrument writes each acquisition again as NAME_DESCRIPTION_NUMBER.txt.
+
+    This gives the file and the description for each number. A number that two files claim is left out.
+    """
+    pattern = re.compile(rf"{re.escape(mcd.stem)}_(?P<description>.*)_(?P<number>\d+)\.txt", re.IGNORECASE)
+    neighbours = list(mcd.parent.iterdir())
     # The copies of NAME_2.mcd would pass for those of NAME.mcd.
-    longer = tuple(
-        f"{p.stem}_" for p in mcd.parent.iterdir() if p.suffix.lower() == ".mcd" and len(p.stem) > len(mcd.stem)
-    )
-    found = [(m, p) for p in mcd.parent.iterdir() if (m := pattern.fullmatch(p.name)) and not p.name.startswith(longer)]
-    numbers = [m[2] for m, _ in found]
-    return {m[2]: (p, m[1]) for m, p in sorted(found, key=lambda x: int(x[0][2])) if numbers.count(m[2]) == 1}
+    other_mcds = [path for path in neighbours if path.suffix.lower() == ".mcd" and len(path.stem) > len(mcd.stem)]
+    other_prefixes = tuple(f"{path.stem}_" for path in other_mcds)
+    claims: dict[str, list[tuple[Path, str]]] = {}
+    for path in neighbours:
+        match = pattern.fullmatch(path.name)
+        if match and not path.name.startswith(other_prefixes):
+            claims.setdefault(match["number"], []).append((path, match["description"]))
+    return {number: claims[number][0] for number in sorted(claims, key=int) if len(claims[number]) == 1}
 
 
 def without_hot_pixels(plane: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -93,33 +99,48 @@ def _in_mcd(path: Path) -> list[Acquisition]:
         with MCDFile(path) as file:
             found = [acquisition for slide in file.slides for acquisition in slide.acquisitions]
     except _DAMAGE as error:
-        if not (copies := txt_copies(path)):
+        copies = txt_copies(path)
+        if not copies:
             raise _unrecoverable(path, error) from error
         log.warning("%s is damaged, so its %d .txt files are read instead.", path, len(copies))
         return [Acquisition(path, number, text, partial(_read_txt, txt)) for number, (txt, text) in copies.items()]
-    return [Acquisition(path, str(a.id), a.description or "", partial(_read_mcd, path, a)) for a in found]
+    return [Acquisition(path, str(each.id), each.description or "", partial(_read_mcd, path, each)) for each in found]
 
 
 def _read_mcd(path: Path, acquisition: Any) -> Pixels:
-    start, end = (int(acquisition.metadata.get(key, 0)) for key in ("DataStartOffset", "DataEndOffset"))
+    start = int(acquisition.metadata.get("DataStartOffset", 0))
+    end = int(acquisition.metadata.get("DataEndOffset", 0))
     txt, _ = txt_copies(path).get(str(acquisition.id), (None, ""))
     if end <= start and txt is None:
         raise NeverAcquiredError("never acquired")
     try:
         with MCDFile(path) as file, warnings.catch_warnings(action="ignore"):
             values = file.read_acquisition(acquisition)
-        # readimc leaves zeros where pixels are missing, which would pass for no signal.
-        records = np.memmap(path, np.float32, "r", start, ((end - start) // (4 * (len(values) + 3)), len(values) + 3))
-        indices = np.sort(records[:, 1].astype(np.float64) * values.shape[2] + records[:, 0])
-        rows = len(records) // values.shape[2]
-        if not (rows and np.array_equal(indices, np.arange(len(records))) and np.isfinite(values).all()):
-            raise OSError("some pixels are missing")
+        rows = _whole_rows(path, start, end, values)
     except _DAMAGE as error:
         if txt is None:
             raise _unrecoverable(f"Acquisition {acquisition.id} of {path}", error) from error
         log.warning("Acquisition %s of %s is damaged, and is recovered from %s.", acquisition.id, path, txt.name)
         return replace(_read_txt(txt), mpp=acquisition.pixel_size_x_um)
     return Pixels(values[:, :rows], _channels_of(acquisition), acquisition.pixel_size_x_um, raw=True)
+
+
+def _whole_rows(path: Path, start: int, end: int, values: NDArray[np.float32]) -> int:
+    """How many rows the records from byte `start` to `end` fill. It raises OSError if they leave a gap.
+
+    readimc leaves zeros where pixels are missing, which would pass for no signal.
+    """
+    channels, _, width = values.shape
+    record_length = _COORDINATES + channels
+    count = (end - start) // (record_length * np.dtype(np.float32).itemsize)
+    records = np.memmap(path, np.float32, "r", start, (count, record_length))
+    x = records[:, 0]
+    y = records[:, 1].astype(np.float64)
+    has_no_gap = np.array_equal(np.sort(y * width + x), np.arange(count))
+    rows = int(count // width)
+    if not (rows and has_no_gap and np.isfinite(values).all()):
+        raise OSError("some pixels are missing")
+    return rows
 
 
 def _read_txt(path: Path) -> Pixels:
@@ -136,7 +157,8 @@ def _read_txt(path: Path) -> Pixels:
     # A run that was stopped leaves its last row unfinished.
     height, width = values.shape[1:]
     whole = count >= height * width and np.isfinite(values[:, -1]).all()
-    values = values if whole else values[:, :-1]
+    if not whole:
+        values = values[:, :-1]
     if not values.size:
         raise NeverAcquiredError("never acquired")
     if count < values[0].size or not np.isfinite(values).all():
@@ -160,13 +182,16 @@ def _read_image(path: Path, panel: Panel | None, order: Sequence[str] | None) ->
             raise SlideError(f"{path} is already prepared.\nGive the raw file that it came from.")
         # imctools and napari-imc give the metal as the channel's fluorophore.
         tags = [fluor if mass_of(fluor) else name for fluor, name in zip(image.fluors, image.names, strict=True)]
-        return Pixels(image.channels, list(map(Channel, tags, image.names)), image.mpp and image.mpp[0])
+        mpp = image.mpp[0] if image.mpp else None
+        return Pixels(image.channels, list(map(Channel, tags, image.names)), mpp)
     channels = _declared_channels(path, panel, order)
+    # Transposed, a lone plane gains its channel axis in front.
     values = np.atleast_3d(read_array(path).T).T
     count = len(channels)
     is_npy = path.suffix.lower() == ".npy"
     # HistoPlexer stores channels last, and steinbock first.
-    axes = [axis for axis in ((2, 0) if is_npy else (0, 2)) if values.ndim == 3 and values.shape[axis] == count]
+    likely_axes = (2, 0) if is_npy else (0, 2)
+    axes = [axis for axis in likely_axes if values.ndim == 3 and values.shape[axis] == count]
     if not axes:
         raise SlideError(
             f"{path} has the shape {values.shape}, which does not hold the {count} channels "
@@ -193,8 +218,7 @@ def _declared_channels(path: Path, panel: Panel | None, order: Sequence[str] | N
     own = read_panel(beside[0]) if beside else panel
     if own and own.is_steinbocks and (own.kept or beside):
         return own.kept or own.channels
-    masses = [mass_of(channel.tag) for channel in own.kept or ()] if own else []
-    if own and own.kept and all(masses):
+    if own and own.kept and all(mass_of(channel.tag) for channel in own.kept):
         by_mass = sorted(own.kept, key=lambda channel: mass_of(channel.tag) or 0)
         if by_mass == list(own.kept):
             return by_mass

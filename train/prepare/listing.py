@@ -26,11 +26,12 @@ from multivstain.train.prepare.imc import (
     without_hot_pixels,
 )
 from multivstain.train.prepare.panel import Channel, read_panel
-from multivstain.train.prepare.sources import ALIASES, chosen_acquisitions
+from multivstain.train.prepare.sources import ALIASES, Opener, chosen_acquisitions
 
 _COLUMNS = ("he", "imc", "patient", "acquisition", "sample", "stratum", "hint", "he_mpp")
 _ACQUISITIONS = "acquisitions.csv"
 _CHANNELS = "channels.csv"
+_TEXT_HEADER = b"Start_push"
 
 log = logging.getLogger(__name__)
 
@@ -58,27 +59,12 @@ def list_acquisitions(
     folder = Path(out)
     given = read_panel(Path(panel)) if panel else None
     opener = cache(partial(acquisitions_in, panel=given, order=channels))
-
-    def relative(path: Path) -> str:
-        same_drive = path.resolve().drive == folder.resolve().drive
-        return Path(os.path.relpath(path.resolve(), folder.resolve()) if same_drive else path.resolve()).as_posix()
-
-    found: list[tuple[Acquisition, dict[str, str]]] = []
-    if source.suffix.lower() in (".csv", ".tsv"):
-        for row in read_table(source, required=["imc"], aliases=ALIASES):
-            paths = {
-                key: relative(row.path(key))
-                for key in ("he", "hint", "mask", "nuclei")
-                if row.text(key) and row.path(key).is_file()
-            }
-            found += [(acquisition, row.cells | paths) for acquisition in chosen_acquisitions(row, opener)]
-    else:
-        found = [(acquisition, {}) for path in _imc_files(source) for acquisition in opener(path)]
+    found = _acquisitions_of(source, opener, folder)
     if not found:
         raise MvsError(f"There is no IMC file in {source}.\nGive an .mcd file, a folder of them, or a table.")
     lines = []
     sums = defaultdict[Channel, list[NDArray[np.float64]]](list)
-    inputs = [source, *([Path(panel)] if panel else [])]
+    inputs = [source, Path(panel)] if panel else [source]
     with (
         staged(folder, [_ACQUISITIONS, _CHANNELS], overwrite=overwrite, inputs=inputs) as scratch,
         Progress("list", len(found), "regions", shown=progress) as bar,
@@ -92,13 +78,44 @@ def list_acquisitions(
                 continue
             for channel, plane in zip(pixels.channels, pixels.values, strict=True):
                 named = given.renamed(channel) if given else channel
-                sums[named].append(_signal_and_background(without_hot_pixels(plane) if pixels.raw else plane))
-            size = {"width_px": pixels.values.shape[2], "height_px": pixels.values.shape[1]}
-            known = {"imc": relative(acquisition.path), "acquisition": acquisition.number}
-            lines.append(cells | known | {"description": acquisition.description} | size)
+                cleaned = without_hot_pixels(plane) if pixels.raw else plane
+                sums[named].append(_signal_and_background(cleaned))
+            known = {
+                "imc": _relative(acquisition.path, folder),
+                "acquisition": acquisition.number,
+                "description": acquisition.description,
+                "width_px": pixels.values.shape[2],
+                "height_px": pixels.values.shape[1],
+            }
+            lines.append(cells | known)
         write_table(scratch / _ACQUISITIONS, lines, _COLUMNS)
         write_table(scratch / _CHANNELS, (_channel_line(channel, parts) for channel, parts in sums.items()))
     return Listed(folder / _ACQUISITIONS, folder / _CHANNELS, len(lines))
+
+
+def _acquisitions_of(source: Path, opener: Opener, folder: Path) -> list[tuple[Acquisition, dict[str, str]]]:
+    """Each comes with the cells of its row, if `source` is a table. Paths in them are made relative to `folder`."""
+    found: list[tuple[Acquisition, dict[str, str]]] = []
+    if source.suffix.lower() not in (".csv", ".tsv"):
+        for path in _imc_files(source):
+            found += [(acquisition, {}) for acquisition in opener(path)]
+        return found
+    for row in read_table(source, required=["imc"], aliases=ALIASES):
+        cells = dict(row.cells)
+        for column in ("he", "hint", "mask", "nuclei"):
+            if row.text(column) and row.path(column).is_file():
+                cells[column] = _relative(row.path(column), folder)
+        found += [(acquisition, cells) for acquisition in chosen_acquisitions(row, opener)]
+    return found
+
+
+def _relative(path: Path, folder: Path) -> str:
+    """No relative path leads to another drive, so there it stays absolute."""
+    path = path.resolve()
+    folder = folder.resolve()
+    if path.drive != folder.drive:
+        return path.as_posix()
+    return Path(os.path.relpath(path, folder)).as_posix()
 
 
 def _imc_files(source: Path) -> list[Path]:
@@ -116,7 +133,7 @@ def _imc_files(source: Path) -> list[Path]:
 
 def _is_imc_text(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(10) == b"Start_push"
+        return file.read(len(_TEXT_HEADER)) == _TEXT_HEADER
 
 
 def _signal_and_background(plane: NDArray[Any]) -> NDArray[np.float64]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from multivstain.errors import MvsError
+from multivstain.markers import plain_marker, position_of
 from multivstain.slides.colours import is_nuclear
 from multivstain.tables import Row, read_table
 
@@ -29,6 +30,10 @@ class Channel:
     tag: str
     name: str
 
+    @property
+    def has_tag(self) -> bool:
+        return self.tag != self.name
+
 
 @dataclass(frozen=True)
 class Panel:
@@ -42,29 +47,37 @@ class Panel:
         """The channels with these names or tags, or for None all that are kept."""
         chosen = (self.kept or self.channels) if names is None else [self._named(name) for name in names]
         chosen = list(dict.fromkeys(chosen))
-        for channel in chosen:
-            if len(twins := [other.tag for other in chosen if other.name.casefold() == channel.name.casefold()]) > 1:
-                raise _ambiguous(channel.name, twins)
+        chosen_names = [channel.name for channel in chosen]
+        for name in chosen_names:
+            if position_of(name, chosen_names) is None:
+                raise _ambiguous(name, _spelt_like(name, chosen))
         return chosen
 
     def nuclear(self, names: Sequence[str] | None, *, needed: bool = True) -> list[Channel]:
+        """The channels with these names, or for None those named like a nuclear stain. Kept ones are preferred."""
         if names is not None:
-            return list(map(self._named, names))
-        if found := [channel for channel in self.channels if is_nuclear(channel.name) or is_nuclear(channel.tag)]:
-            return [channel for channel in found if channel in (self.kept or ())] or found
+            return [self._named(name) for name in names]
+        found = [channel for channel in self.channels if is_nuclear(channel.name) or is_nuclear(channel.tag)]
+        if found:
+            kept = [channel for channel in found if channel in (self.kept or ())]
+            return kept or found
         if not needed:
             return []
         raise MvsError(f"No channel is named like a nuclear stain.\nName one with --nuclear: {_listed(self.channels)}.")
 
     def renamed(self, channel: Channel) -> Channel:
         """With the panel's name for its tag, if there is one."""
-        return next((own for own in self.channels if _plain(own.tag) == _plain(channel.tag)), channel)
+        return next((own for own in self.channels if _plain_tag(own.tag) == _plain_tag(channel.tag)), channel)
 
     def _named(self, name: str) -> Channel:
-        found = [channel for channel in self.channels if channel.name.casefold() == name.casefold()]
-        found = found or [channel for channel in self.channels if _plain(channel.tag) == _plain(name)]
+        position = position_of(name, [channel.name for channel in self.channels])
+        if position is not None:
+            return self.channels[position]
+        if namesakes := _spelt_like(name, self.channels):
+            raise _ambiguous(name, namesakes)
+        found = [channel for channel in self.channels if _plain_tag(channel.tag) == _plain_tag(name)]
         if len(found) > 1:
-            raise _ambiguous(name, [channel.tag for channel in found])
+            raise _ambiguous(name, found)
         if not found:
             raise MvsError(f"There is no channel {name}.\nChoose from {_listed(self.channels)}.")
         return found[0]
@@ -79,8 +92,9 @@ def read_panel(path: Path) -> Panel:
     for row, channel in zip(rows, channels, strict=True):
         if re.search("[\x00-\x1f]", channel.name):
             raise row.error(f"the name {channel.name!r} holds a control character.\nType it again.")
-        if (first := lines.setdefault(_plain(channel.tag), row.line)) != row.line:
-            raise row.error(f"channel {channel.tag} is also on line {first}.\nGive each metal tag one line.")
+        first_line = lines.setdefault(_plain_tag(channel.tag), row.line)
+        if first_line != row.line:
+            raise row.error(f"channel {channel.tag} is also on line {first_line}.\nGive each metal tag one line.")
     is_steinbocks = all(rows[0].title(column).casefold() == column for column in _ALIASES)
     if "keep" not in rows[0].cells:
         return Panel(tuple(channels), None, is_steinbocks)
@@ -93,23 +107,17 @@ def read_panel(path: Path) -> Panel:
 def mass_of(tag: str) -> int | None:
     """None for what is no metal tag, such as the dye AF488."""
     found = _TAG.fullmatch(tag.casefold().strip())
-    return mass if found and (mass := int(found[2] or found[3])) in _MASSES else None
+    if not found:
+        return None
+    mass = int(found[2] or found[3])
+    return mass if mass in _MASSES else None
 
 
 def positions(wanted: Sequence[Channel], held: Sequence[Channel], source: str) -> list[int]:
     """Where each wanted channel lies among those `held` by the file `source`."""
     result = []
     for channel in wanted:
-        found = [
-            i for i, other in enumerate(held) if other.tag != other.name and _plain(other.tag) == _plain(channel.tag)
-        ]
-        # A name counts only where one side has no tag to contradict it.
-        found = found or [
-            i
-            for i, other in enumerate(held)
-            if (other.tag == other.name or channel.tag == channel.name)
-            and {_plain(other.tag), _plain(other.name)} & {_plain(channel.tag), _plain(channel.name)}
-        ]
+        found = _with_its_tag(channel, held) or _with_its_name(channel, held, wanted)
         if len(found) != 1:
             raise MvsError(
                 f"{source} has {'more than one' if found else 'no'} channel {_listed([channel])}; "
@@ -119,21 +127,52 @@ def positions(wanted: Sequence[Channel], held: Sequence[Channel], source: str) -
     return result
 
 
+def _with_its_tag(channel: Channel, held: Sequence[Channel]) -> list[int]:
+    tag = _plain_tag(channel.tag)
+    return [position for position, other in enumerate(held) if other.has_tag and _plain_tag(other.tag) == tag]
+
+
+def _with_its_name(channel: Channel, held: Sequence[Channel], wanted: Sequence[Channel]) -> list[int]:
+    """A name counts only where one side has no tag to contradict it. Such a name may itself be a metal tag."""
+    candidates = {position: other for position, other in enumerate(held) if not (other.has_tag and channel.has_tag)}
+    if same := [position for position, other in candidates.items() if _labels(other) & _labels(channel)]:
+        return same
+    # Each name is looked up among all that are wanted, so that a file's CD8a cannot serve as both CD8a and CD8.
+    wanted_names = [each.name for each in wanted]
+    own = wanted.index(channel)
+    return [position for position, other in candidates.items() if position_of(other.name, wanted_names) == own]
+
+
+def _labels(channel: Channel) -> set[str]:
+    return {_plain_tag(channel.tag), _plain_tag(channel.name)}
+
+
+def _spelt_like(name: str, channels: Sequence[Channel]) -> list[Channel]:
+    return [channel for channel in channels if plain_marker(channel.name) == plain_marker(name)]
+
+
 def _is_kept(row: Row) -> bool:
-    if (text := row.text("keep").casefold()) not in _YES + _NO:
+    text = row.text("keep").casefold()
+    if text not in _YES + _NO:
         raise row.error(f"keep is {text!r}.\nWrite 1 or 0.")
     return text in _YES
 
 
-def _plain(tag: str) -> str:
+def _plain_tag(tag: str) -> str:
+    """Every spelling of Pr141 becomes pr141. Any other text only loses its case."""
     text = tag.casefold().strip()
     found = _TAG.fullmatch(text)
-    return f"{found[1] or found[4]}{found[2] or found[3]}" if found else text
+    if not found:
+        return text
+    element = found[1] or found[4]
+    mass = found[2] or found[3]
+    return f"{element}{mass}"
 
 
 def _listed(channels: Sequence[Channel]) -> str:
-    return ", ".join(c.name if c.tag == c.name else f"{c.name} ({c.tag})" for c in channels)
+    return ", ".join(f"{channel.name} ({channel.tag})" if channel.has_tag else channel.name for channel in channels)
 
 
-def _ambiguous(name: str, tags: Sequence[str]) -> MvsError:
-    return MvsError(f"{name} names more than one channel: {', '.join(tags)}.\nGive each its own name in a --panel.")
+def _ambiguous(name: str, channels: Sequence[Channel]) -> MvsError:
+    tags = ", ".join(channel.tag for channel in channels)
+    return MvsError(f"{name} names more than one channel: {tags}.\nGive each its own name in a --panel.")

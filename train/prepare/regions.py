@@ -28,9 +28,12 @@ from multivstain.train.prepare.panel import Channel, positions
 from multivstain.train.prepare.sources import Source
 
 _IMC_MPP = 1.0
-_OPTION = "the column he_mpp"
+_HE_MPP_OPTION = "the column he_mpp"
 _LEAST_SIDE = 16
 _OVERLAY_SIDES = (384, 1024)
+# A hint may make a µm of IMC this many µm of H&E.
+_LEAST_STRETCH = 0.75
+_MOST_STRETCH = 1.33
 
 
 @dataclass(frozen=True)
@@ -73,13 +76,11 @@ def align(
     if min(nuclei.shape) < _LEAST_SIDE:
         return Region(source, name, f"smaller than {_LEAST_SIDE} px", {})
     row = source.row
-    given = source.row.number("imc_mpp")
-    mpp = checked_mpp((pixels.mpp or _IMC_MPP,) * 2, given, name=str(source.acquisition), option="the column imc_mpp")[
-        0
-    ]
+    claimed_mpp = (pixels.mpp or _IMC_MPP,) * 2
+    mpp, _ = checked_mpp(claimed_mpp, row.number("imc_mpp"), name=str(source.acquisition), option="the column imc_mpp")
     field_um = (nuclei.shape[1] * mpp, nuclei.shape[0] * mpp) if source.hint.word == "aligned" else None
-    with Slide(source.he, mpp=row.number("he_mpp"), colour=colour, field_um=field_um, option=_OPTION) as slide:
-        check_fine_enough(slide.mpp, HE_MPP, name=str(source.he), option=_OPTION)
+    with Slide(source.he, mpp=row.number("he_mpp"), colour=colour, field_um=field_um, option=_HE_MPP_OPTION) as slide:
+        check_fine_enough(slide.mpp, HE_MPP, name=str(source.he), option=_HE_MPP_OPTION)
         levels = slide.levels
         match, problem = _located(Registration(nuclei, mpp, levels), source, levels[0], mpp)
         part = covered_part(levels[0], match.placement, nuclei.shape, mpp)
@@ -92,24 +93,33 @@ def align(
         report = _report(match, levels[0], nuclei.shape, mpp) | {"overlay": overlay}
         if problem:
             return Region(source, name, problem, report)
-        looks_scaled = not pixels.raw and (values.dtype == np.uint8 or (values.dtype.kind == "f" and values.max() <= 1))
+        looks_scaled = not pixels.raw and _looks_scaled(values)
         kept = {"kept_left": part.left, "kept_top": part.top, "kept_width": part.width, "kept_height": part.height}
-        region = Region(source, name, None, report | kept, mpp, bool(looks_scaled), colour, slide.scanner)
+        region = Region(source, name, None, report | kept, mpp, looks_scaled, colour, slide.scanner)
         write_png(folder / region.he, _he_of(part, levels, match, mpp))
         files = _write_cells(source, name, nuclei if nuclear else None, values.shape[1:], part, mpp, folder)
         if row.text("nuclei"):
             files["nuclei"] = f"cells/{name}-nuclei.csv"
-            centres = np.column_stack(
-                [
-                    um := read_centres(row.file("nuclei"), slide.bounds, slide.mpp, origin=Origin.of(slide)),
-                    np.ones(len(um)),
-                ]
-            )
-            moved = (centres @ np.linalg.inv(match.placement).T)[:, :2] - (part.left * mpp, part.top * mpp)
-            inside = moved[((moved >= 0) & (moved < (part.width * mpp, part.height * mpp))).all(axis=1)]
+            inside = _centres_in(part, row.file("nuclei"), slide, match, mpp)
             write_table(folder / files["nuclei"], ({"x_um": x, "y_um": y} for x, y in inside), ["x_um", "y_um"])
     np.save(folder / region.counts, values[:, *part.slices])
     return replace(region, files=files)
+
+
+def _looks_scaled(values: NDArray[Any]) -> bool:
+    if values.dtype.kind == "f":
+        return bool(values.max() <= 1)
+    return bool(values.dtype == np.uint8)
+
+
+def _centres_in(part: Rect, file: Path, slide: Slide, match: Match, mpp: float) -> NDArray[np.float64]:
+    """Those of the slide's nuclei in `file` that lie in the region's kept `part`, in µm from its corner."""
+    slide_um = read_centres(file, slide.bounds, slide.mpp, origin=Origin.of(slide))
+    homogeneous = np.column_stack([slide_um, np.ones(len(slide_um))])
+    region_um = (homogeneous @ np.linalg.inv(match.placement).T)[:, :2]
+    part_um = region_um - (part.left * mpp, part.top * mpp)
+    is_inside = ((part_um >= 0) & (part_um < (part.width * mpp, part.height * mpp))).all(axis=1)
+    return np.asarray(part_um[is_inside])
 
 
 def _write_cells(
@@ -135,6 +145,7 @@ def _planes(pixels: Pixels, channels: Sequence[Channel], source: Source) -> NDAr
 
 
 def _located(registration: Registration, source: Source, he: Raster, mpp: float) -> tuple[Match, str | None]:
+    """Where the region lies on the H&E, by its hint or by a search, and why it must be set aside, if it must."""
     hint = source.hint
     he_to_um = np.diag([*he.mpp, 1])
     if hint.word == "aligned":
@@ -143,10 +154,12 @@ def _located(registration: Registration, source: Source, he: Raster, mpp: float)
     elif hint.imc_to_he is not None:
         guess = he_to_um @ hint.imc_to_he @ np.diag([1 / mpp, 1 / mpp, 1])
     else:
-        match = registration.search(hint.centre and (hint.centre[0] * he.mpp[0], hint.centre[1] * he.mpp[1]))
-        return match, None if hint.word == "accept" and match.agreement.score > 0 else match.problem
-    stretch = np.linalg.svd(guess[:2, :2])[1]
-    if not (stretch.min() > 0.75 and stretch.max() < 1.33):
+        near_um = (hint.centre[0] * he.mpp[0], hint.centre[1] * he.mpp[1]) if hint.centre else None
+        match = registration.search(near_um)
+        accepted_by_hand = hint.word == "accept" and match.agreement.score > 0
+        return match, None if accepted_by_hand else match.problem
+    stretch = np.linalg.svd(guess[:2, :2]).S
+    if not (stretch.min() > _LEAST_STRETCH and stretch.max() < _MOST_STRETCH):
         raise source.row.error(
             f"by its hint, a µm of IMC would be {stretch.min():.2g} to {stretch.max():.2g} µm of H&E.\n"
             "Check the hint, he_mpp and imc_mpp. Coordinates are pixels of each image at full size."
@@ -162,7 +175,9 @@ def _he_of(part: Rect, levels: Sequence[Raster], match: Match, mpp: float) -> Rg
 
 
 def _report(match: Match, he: Raster, shape: tuple[int, ...], mpp: float) -> dict[str, object]:
-    affine = (np.diag([1 / he.mpp[0], 1 / he.mpp[1], 1]) @ match.placement @ np.diag([mpp, mpp, 1]))[:2]
+    um_to_he = np.diag([1 / he.mpp[0], 1 / he.mpp[1], 1])
+    imc_to_um = np.diag([mpp, mpp, 1])
+    affine = (um_to_he @ match.placement @ imc_to_um)[:2]
     x, y = affine @ (shape[1] / 2, shape[0] / 2, 1)
     return {
         "score": round(match.agreement.score, 1),

@@ -46,9 +46,15 @@ def histoplexer_rows(table: Path, he_folder: Path, imc_folder: Path) -> list[Row
     for line in read_table(table, required=(), present=("train",), aliases={"valid": ("val", "validation")}):
         for split in SPLITS:
             if name := line.text(split).removesuffix(".npy"):
-                files = {"he": he_folder / f"{name}.npy", "imc": imc_folder / f"{name}.npy"}
-                cells = {"patient": name.rpartition("_")[0] or name, "split": split, "hint": "aligned", "name": name}
-                rows.append(Row(table, line.line, {key: str(path.resolve()) for key, path in files.items()} | cells))
+                cells = {
+                    "he": str((he_folder / f"{name}.npy").resolve()),
+                    "imc": str((imc_folder / f"{name}.npy").resolve()),
+                    "patient": name.rpartition("_")[0] or name,
+                    "split": split,
+                    "hint": "aligned",
+                    "name": name,
+                }
+                rows.append(Row(table, line.line, cells))
     return rows
 
 
@@ -79,12 +85,13 @@ def chosen_acquisitions(row: Row, opener: Opener) -> list[Acquisition]:
     wanted = row.text("acquisition").casefold()
     if not wanted or (len(held) == 1 and not held[0].number):
         return held
-    found = [a for a in held if re.fullmatch(rf"0*{a.number}([.,]0*)?", wanted)] or [
-        a for a in held if a.description.casefold() == wanted
-    ]
+    # A spreadsheet may have turned 2 into 002 or 2.0.
+    by_number = [each for each in held if re.fullmatch(rf"0*{each.number}([.,]0*)?", wanted)]
+    found = by_number or [each for each in held if each.description.casefold() == wanted]
     if len(found) != 1:
+        choices = ", ".join(f"{each.number} ({each.description})" for each in held)
         raise row.error(
             f"{row.text('imc')} has {'more than one' if found else 'no'} acquisition {row.text('acquisition')}.\n"
-            f"Give one of the numbers {', '.join(f'{a.number} ({a.description})' for a in held)}."
+            f"Give one of the numbers {choices}."
         )
     return found

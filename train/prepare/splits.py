@@ -33,36 +33,47 @@ def split_patients(strata: Strata, seed: int, shares: Mapping[str, float] = SHAR
         counts = Counter(dealt.values())
         due = (len(dealt) + 1) / sum(shares[name] for name in names)
         empty = [name for name in names if not counts[name]]
-        open_to = empty if len(empty) == len(order) - len(dealt) else names
+        patients_left = len(order) - len(dealt)
+        open_to = empty if len(empty) == patients_left else names
         dealt[patient] = max(open_to, key=lambda name: due * shares[name] - counts[name])
     return dealt
 
 
 def fold_patients(strata: Strata, folds: int, seed: int) -> list[Split]:
     """Each patient is tested in one fold. Each fold validates on some of its other patients."""
-    if folds < 2 or len(strata) < max(folds, 3 + (folds == 2)):
+    # Each of two folds tests half of the patients, and needs two more to train and to validate on.
+    least_patients = 4 if folds == 2 else max(folds, 3)
+    if folds < 2 or len(strata) < least_patients:
         raise MvsError(
             f"--folds is {folds}, for {len(strata)} patients.\n"
             "Give at least 2, and few enough that each has a patient to test, one to validate and one to train on."
         )
-    tested = split_patients(strata, seed, dict.fromkeys(map(str, range(folds)), 1))
-    shares = dict(SHARES)
-    del shares["test"]
-    return [
-        dict.fromkeys(strata, "test")
-        | split_patients({p: stratum for p, stratum in strata.items() if tested[p] != str(fold)}, seed + fold, shares)
-        for fold in range(folds)
-    ]
+    equal_shares = {str(fold): 1 for fold in range(folds)}
+    tested_in = split_patients(strata, seed, equal_shares)
+    shares = {name: share for name, share in SHARES.items() if name != "test"}
+    splits = []
+    for fold in range(folds):
+        untested = {patient: stratum for patient, stratum in strata.items() if tested_in[patient] != str(fold)}
+        splits.append(dict.fromkeys(strata, "test") | split_patients(untested, seed + fold, shares))
+    return splits
 
 
 def balance(regions: Sequence[tuple[str, str]], split: Split) -> list[dict[str, object]]:
     """Patients and regions in each split, for each stratum and for all."""
     strata = strata_of(regions)
     counts = Counter(patient for patient, _ in regions)
-    groups = {name or "(none)": [p for p in strata if strata[p] == name] for name in sorted(set(strata.values()))}
-    return [
-        {"stratum": name}
-        | {f"{part}_patients": sum(split[p] == part for p in patients) for part in SPLITS}
-        | {f"{part}_regions": sum(counts[p] for p in patients if split[p] == part) for part in SPLITS}
-        for name, patients in [*(groups.items() if any(strata.values()) else ()), ("(all)", list(strata))]
-    ]
+
+    def line(stratum: str, patients: list[str]) -> dict[str, object]:
+        cells: dict[str, object] = {"stratum": stratum}
+        for part in SPLITS:
+            cells[f"{part}_patients"] = sum(split[patient] == part for patient in patients)
+        for part in SPLITS:
+            cells[f"{part}_regions"] = sum(counts[patient] for patient in patients if split[patient] == part)
+        return cells
+
+    lines = []
+    if any(strata.values()):
+        for stratum in sorted(set(strata.values())):
+            patients = [patient for patient in strata if strata[patient] == stratum]
+            lines.append(line(stratum or "(none)", patients))
+    return [*lines, line("(all)", list(strata))]
