@@ -43,7 +43,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 
 def load_parent(init: str) -> Checkpoint:
     """The checkpoint to fine-tune: a file, or that of the demo model."""
-    return load_checkpoint(Path(str(resources.files("multivstain.models") / "demo.pt")) if init == DEMO else Path(init))
+    path = str(resources.files("multivstain.models") / "demo.pt") if init == DEMO else init
+    return load_checkpoint(Path(path))
 
 
 def load_checkpoint(path: Path) -> Checkpoint:

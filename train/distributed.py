@@ -20,6 +20,8 @@ _PATIENCE = timedelta(hours=2)
 
 @dataclass(frozen=True)
 class Team:
+    """One process's view of the team. The process of rank 0 leads."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -44,18 +46,25 @@ class Team:
         return outcome[0]  # type: ignore[no-any-return]
 
     def mean(self, values: Tensor) -> Tensor:
-        """Over the team, in place."""
+        """Replace `values` by their mean over the team."""
         if self.size > 1:
             distributed.all_reduce(values)
             values /= self.size
         return values
 
     def average_gradients(self, parameters: Iterable[Tensor]) -> None:
-        if self.size > 1:
-            gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-            means = self.mean(torch.cat([gradient.flatten() for gradient in gradients]))
-            for gradient, mean in zip(gradients, means.split([g.numel() for g in gradients]), strict=True):
-                gradient.copy_(mean.view(gradient.shape))
+        """Give every process the team's mean gradients, in one exchange.
+
+        torch's DistributedDataParallel would not be simpler: it expects one `forward` for each backward pass, whereas a
+        step also calls `pyramid` and `stem`, differentiates ACP's heads in parts, and takes R1 by `autograd.grad`.
+        """
+        if self.size == 1:
+            return
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        joined = torch.cat([gradient.flatten() for gradient in gradients])
+        means = self.mean(joined).split([gradient.numel() for gradient in gradients])
+        for gradient, mean in zip(gradients, means, strict=True):
+            gradient.copy_(mean.view(gradient.shape))
 
 
 @contextmanager

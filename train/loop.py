@@ -32,7 +32,7 @@ from multivstain.train.networks.residual import Residual
 from multivstain.train.run_folder import RunFolder
 from multivstain.train.settings import CROP_STEP, Settings
 from multivstain.train.step import Learner
-from multivstain.train.trainer import Fitting
+from multivstain.train.trainer import Trainer
 
 # The side of a backbone's windows, in pixels of 0.5 µm, if it takes one size alone. Most were pretrained near this.
 _BACKBONE_SIDE = 256
@@ -76,7 +76,8 @@ def train(
     parent = load_parent(settings.init) if settings.init else None
     if parent:
         settings = replace(settings, network=parent.shape.network, width=parent.shape.width, head=parent.shape.head)
-    settings.refuse_idle(has_pairs=pairs is not None, inherits_backbone=bool(parent and parent.shape.backbone))
+    inherits_backbone = bool(parent and parent.shape.backbone)
+    settings.refuse_idle(has_pairs=pairs is not None, inherits_backbone=inherits_backbone)
     splits = read_pairs(Path(pairs)) if pairs else None
     unlabelled = _slides_to_teach_on(slides, splits, settings)
     try:
@@ -84,7 +85,8 @@ def train(
             team.once(lambda: stack.enter_context(folder.held()))
             team.once(lambda: folder.check(settings, overwrite=overwrite, resume=resume))
             run = _Run(settings, folder, team, parent, progress=progress)
-            run.train(team.once(lambda: run.read(splits, unlabelled)), note, overwrite=overwrite)
+            data = team.once(lambda: run.read(splits, unlabelled))
+            run.train(data, note, overwrite=overwrite)
     except OSError as error:
         raise MvsError(f"Cannot train in {out}: {error}.\nFree some space, or choose another folder.") from error
     except RuntimeError as error:
@@ -115,7 +117,8 @@ def _slides_to_teach_on(
     if not slides:
         raise MvsError("--teacher needs slides to stain.\nName H&E slides, folders or tables of them after the pairs.")
     entries = list(list_slides(slides, mpp=None, roi=None).values())
-    held_out = {pair.he.resolve() for name in ("valid", "test") for pair in (splits or {}).get(name, [])}
+    held_out_pairs = [*splits.get("valid", []), *splits.get("test", [])] if splits else []
+    held_out = {pair.he.resolve() for pair in held_out_pairs}
     if seen := [entry.slide for entry in entries if entry.slide.resolve() in held_out]:
         raise MvsError(
             f"{seen[0]} is held out in the table of pairs, so teaching on it would flatter the scores.\n"
@@ -160,7 +163,8 @@ class _Run:
             data = with_lessons(data, self._teacher, slides, settings, cache, progress=self._progress)
         assert data is not None
         processes = f" × {self._team.size}" if self._team.size > 1 else ""
-        log.info("Training %s on %s%s.", ", ".join(m.name for m in data.markers), self._team.device.type, processes)
+        names = ", ".join(marker.name for marker in data.markers)
+        log.info("Training %s on %s%s.", names, self._team.device.type, processes)
         return data
 
     def train(self, data: Data, note: str, *, overwrite: bool) -> None:
@@ -180,10 +184,10 @@ class _Run:
             for its_card, examples, its_folder in parts:
                 learner = Learner(self._network(its_card), its_card.marker_names, settings, team, self._encoder)
                 batches = Batches(examples.training, settings, side=side, device=team.device)
-                fitting = Fitting(
+                trainer = Trainer(
                     learner, its_card, self._shape, settings, batches, examples, data.digest, its_folder, team
                 )
-                fitting.run(stop, progress=self._progress)
+                trainer.run(stop, progress=self._progress)
         if settings.singleplex:
             team.once(lambda: self._stack(card))
 
@@ -203,20 +207,23 @@ class _Run:
     def _card(self, data: Data, note: str) -> Card:
         """What a parent or a teacher was trained on counts as this model's too, so that it is never scored on that."""
         teacher = self._teacher
-        elders = [each.card.training for each in (self._parent, teacher) if each]
-
-        def with_inherited(name: str) -> tuple[str, ...]:
-            own = getattr(data, name)
-            return *own, *sorted({known for elder in elders for known in getattr(elder, name)} - set(own))
+        pair_hashes = set[str]()
+        slide_hashes = set[str]()
+        scanners = set(data.scanners)
+        for elder in (self._parent, teacher):
+            if elder:
+                pair_hashes.update(elder.card.training.pair_hashes)
+                slide_hashes.update(elder.card.training.slide_hashes)
+                scanners.update(elder.card.training.scanners)
 
         training = Training(
-            # A card is handed on, so it names no folder of this machine.
+            # A card is handed on, so it gives the names of files without their folders.
             settings=asdict(self._settings.with_paths(lambda path: Path(path).name)),
             step=0,
             patients=data.patients,
-            pair_hashes=with_inherited("pair_hashes"),
-            scanners=tuple(sorted(with_inherited("scanners"))),
-            slide_hashes=with_inherited("slide_hashes"),
+            pair_hashes=_followed_by(data.pair_hashes, pair_hashes),
+            scanners=tuple(sorted(scanners)),
+            slide_hashes=_followed_by(data.slide_hashes, slide_hashes),
         )
         return Card(
             markers=data.markers,
@@ -241,17 +248,31 @@ class _Run:
         return network
 
     def _stack(self, card: Card) -> None:
+        """Join the markers' own checkpoints into one best.pt and one last.pt."""
+        folders = [self._folder.of_marker(index) for index in range(len(card.markers))]
+        save_checkpoint(self._stacked(card, [folder.best for folder in folders]), self._folder.best)
+        save_checkpoint(self._stacked(card, [folder.last for folder in folders]), self._folder.last)
+
+    def _stacked(self, card: Card, paths: Sequence[Path]) -> Checkpoint:
         """Each marker has its own best step, and the card gives the latest."""
-        for name in ("best", "last"):
-            parts = [load_checkpoint(getattr(self._folder.of_marker(i), name)) for i in range(len(card.markers))]
-            cards = [part.card for part in parts]
-            pearson = {marker: r for each in cards for marker, r in each.validation.get("pearson", {}).items()}
-            agreement = {marker: r for each in cards if each.teacher for marker, r in each.teacher.agreement.items()}
-            whole = card.at_step(max(each.training.step for each in cards), pearson, agreement)
-            stack = Stack([member for part in parts for member in members_of(part.translator)])
-            save_checkpoint(
-                Checkpoint(whole, replace(self._shape, singleplex=True), stack), getattr(self._folder, name)
-            )
+        members: list[Trainable] = []
+        pearson: dict[str, float] = {}
+        agreement: dict[str, float] = {}
+        latest_step = 0
+        for path in paths:
+            part = load_checkpoint(path)
+            members += members_of(part.translator)
+            pearson |= part.card.validation.get("pearson", {})
+            if part.card.teacher:
+                agreement |= part.card.teacher.agreement
+            latest_step = max(latest_step, part.card.training.step)
+        whole = card.at_step(latest_step, pearson, agreement)
+        return Checkpoint(whole, replace(self._shape, singleplex=True), Stack(members))
+
+
+def _followed_by(own: tuple[str, ...], inherited: set[str]) -> tuple[str, ...]:
+    """A run's own hashes keep their order, and the others come after them."""
+    return *own, *sorted(inherited - set(own))
 
 
 @contextmanager

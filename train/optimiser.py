@@ -10,9 +10,14 @@ from multivstain.train.settings import Settings
 
 PAPER_BETAS = (0.5, 0.999)
 
-_WARMING_SHARE, _COOLING_SHARE = 0.05, 0.7
+_ADAMW_BETAS = (0.9, 0.99)
+# The rate rises over the first share of a run, and falls over the last.
+_WARMING_SHARE = 0.05
+_COOLING_SHARE = 0.7
 # Muon's steps have a fixed spectral size, and want a larger rate than AdamW's.
 _MUON_RATE = 5
+# A convolution with fewer channels on either side is taken for a first or last layer, which Muon does not suit.
+_LEAST_HIDDEN_CHANNELS = 16
 
 
 class _ForPretrained(torch.optim.AdamW):
@@ -25,12 +30,10 @@ class Optimiser:
     def __init__(self, module: nn.Module, settings: Settings) -> None:
         self._settings = settings
         rate = settings.learning_rate
-        named = [(name, p) for name, p in module.named_parameters() if p.requires_grad]
-        pretrained = [p for name, p in named if "backbone" in name.split(".")]
-        parameters = [p for name, p in named if "backbone" not in name.split(".")]
+        pretrained, parameters = _pretrained_and_own(module)
         self._device = parameters[0].device
         # Muon takes matrices, so it is given a flat view of each convolution between hidden layers.
-        hidden = [p for p in parameters if settings.optimiser == "muon" and p.ndim == 4 and min(p.shape[:2]) >= 16]
+        hidden = [p for p in parameters if _is_hidden_convolution(p)] if settings.optimiser == "muon" else []
         self._views = {p: _flat(p.detach()) for p in hidden}
         rest = [p for p in parameters if p not in self._views]
         self._optimisers: list[torch.optim.Optimizer]
@@ -41,7 +44,7 @@ class Optimiser:
                 {"params": [p for p in rest if p.ndim > 1], "weight_decay": settings.weight_decay},
                 {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0},
             ]
-            self._optimisers = [torch.optim.AdamW(groups, rate, (0.9, 0.99), fused=True)]
+            self._optimisers = [torch.optim.AdamW(groups, rate, _ADAMW_BETAS, fused=True)]
         if pretrained:
             # Decay would only wear away what it has learnt.
             self._optimisers.append(_ForPretrained(pretrained, settings.backbone_rate, weight_decay=0, fused=True))
@@ -70,8 +73,29 @@ class Optimiser:
         if self._settings.optimiser == "adam":
             return 1.0
         steps = self._settings.steps
-        return min(1.0, step / (_WARMING_SHARE * steps), (steps + 1 - step) / (_COOLING_SHARE * steps))
+        rising = step / (_WARMING_SHARE * steps)
+        falling = (steps + 1 - step) / (_COOLING_SHARE * steps)
+        return min(1.0, rising, falling)
+
+
+def _pretrained_and_own(module: nn.Module) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+    """The parameters that learn: those of the backbone, and the others."""
+    pretrained = []
+    own = []
+    for name, parameter in module.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        if "backbone" in name.split("."):
+            pretrained.append(parameter)
+        else:
+            own.append(parameter)
+    return pretrained, own
+
+
+def _is_hidden_convolution(parameter: Tensor) -> bool:
+    return parameter.ndim == 4 and min(parameter.shape[:2]) >= _LEAST_HIDDEN_CHANNELS
 
 
 def _flat(channels_last: Tensor) -> Tensor:
+    """A convolution's weights as a matrix with one row for each output channel. It shares their memory."""
     return channels_last.permute(0, 2, 3, 1).view(len(channels_last), -1)

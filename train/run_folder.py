@@ -17,6 +17,8 @@ from multivstain.train.checkpoint import load_checkpoint
 from multivstain.train.settings import Settings, option_of, read_settings
 
 _ANEW = "or start anew, in another folder or with --overwrite."
+# A settings.toml that a run wrote gives every setting. One that lacks any of these is taken for the user's own.
+_ALWAYS_WRITTEN = {"seed", "restain", "width"}
 
 
 @dataclass(frozen=True)
@@ -63,15 +65,9 @@ class RunFolder:
             check_replaceable(self.settings, overwrite=False)
         if overwrite and resume:
             raise MvsError("--overwrite starts anew, and --resume goes on.\nGive only one of them.")
-        written = [p for folder in (self, *self._members()) for p in (folder.best, folder.last) if p.exists()]
+        written = self._checkpoints()
         if not overwrite and written and self.settings.exists() and (resume or not self._finished()):
-            kept = read_toml(self.settings)
-            for name, value in msgspec.structs.asdict(settings).items():
-                if kept.get(name, value) != value:
-                    raise MvsError(
-                        f"{self.path} holds a run with {option_of(name)} {kept[name]}, and not {value}.\n"
-                        f"Go on with --resume and no other setting, {_ANEW}"
-                    )
+            self._require_same(settings)
             return
         for path in written:
             check_replaceable(path, overwrite=overwrite, inputs=inputs)
@@ -79,7 +75,7 @@ class RunFolder:
     def begin(self, settings: Settings, *, overwrite: bool) -> None:
         """Nothing of a replaced run may stay, or it could be taken for part of the new one."""
         if overwrite:
-            for folder in (self, *self._members()):
+            for folder in self._with_members():
                 folder.last.unlink(missing_ok=True)
                 folder.best.unlink(missing_ok=True)
                 for events in folder.curves.glob("events.out.tfevents.*"):
@@ -88,45 +84,65 @@ class RunFolder:
             with written_whole(self.settings, overwrite=True) as partial:
                 partial.write_bytes(msgspec.toml.encode(settings))
 
-    def state(self, data: str) -> dict[str, Any] | None:
-        """What last.pt says of its run, which must have had the same `data`."""
+    def state(self, data_digest: str) -> dict[str, Any] | None:
+        """What last.pt says of its run, which must have had the same data."""
         if not self.last.exists():
             return None
         run = load_checkpoint(self.last).run
-        if run is None or run["data"] != data:
+        if run is None or run["data"] != data_digest:
             raise MvsError(f"{self.last} was trained on other pairs, or they have changed.\nRestore them, {_ANEW}")
         return run
 
     def note(self) -> str:
-        """That of the run which is going on, if any."""
-        kept = (folder.last for folder in (self, *self._members()) if folder.last.exists())
-        return next((load_checkpoint(path).card.note for path in kept), "")
+        """The note of the run that is going on, if there is one."""
+        for folder in self._with_members():
+            if folder.last.exists():
+                return load_checkpoint(folder.last).card.note
+        return ""
 
     def _holds_users_settings(self) -> bool:
-        """Ours give every setting, and no run has begun from theirs."""
-        return (
-            self.settings.exists()
-            and not self.last.exists()
-            and not {"seed", "restain", "width"} <= read_toml(self.settings).keys()
-        )
+        """Whether settings.toml is the user's own, and no run has begun from it."""
+        if not self.settings.exists() or self.last.exists():
+            return False
+        return not _ALWAYS_WRITTEN.issubset(read_toml(self.settings))
 
     def _says(self, settings: Settings) -> bool:
-        """Then the file stays as it is, with its comments. A parent decides some settings, whatever a file says."""
+        """Whether settings.toml already gives `settings`. Then it stays as it is, with its comments."""
         try:
             said = read_settings(self.settings).with_paths(lambda path: str(Path(path).resolve()))
         except MvsError:
             return False
+        # A parent decides these settings, whatever a file says.
         inherited = {name: getattr(settings, name) for name in ("network", "width", "head") if settings.init}
         return msgspec.structs.replace(said, **inherited) == settings
 
-    def _finished(self) -> bool:
-        return self.last.exists() and not (load_checkpoint(self.last).run or {}).get("learner")
+    def _require_same(self, settings: Settings) -> None:
+        kept = read_toml(self.settings)
+        for name, value in msgspec.structs.asdict(settings).items():
+            if kept.get(name, value) != value:
+                raise MvsError(
+                    f"{self.path} holds a run with {option_of(name)} {kept[name]}, and not {value}.\n"
+                    f"Go on with --resume and no other setting, {_ANEW}"
+                )
 
-    def _members(self) -> list["RunFolder"]:
-        return [RunFolder(path) for path in self.path.glob("marker-[0-9]*")]
+    def _checkpoints(self) -> list[Path]:
+        paths = []
+        for folder in self._with_members():
+            paths += [path for path in (folder.best, folder.last) if path.exists()]
+        return paths
+
+    def _finished(self) -> bool:
+        if not self.last.exists():
+            return False
+        run = load_checkpoint(self.last).run or {}
+        return not run.get("learner")
+
+    def _with_members(self) -> list["RunFolder"]:
+        """This folder, and those of each marker of a singleplex run."""
+        return [self, *(RunFolder(path) for path in self.path.glob("marker-[0-9]*"))]
 
     def _clear_scratch(self) -> None:
         shutil.rmtree(self.examples, ignore_errors=True)
-        for folder in (self, *self._members()):
+        for folder in self._with_members():
             for partial in folder.path.glob("*.pt.*.partial"):
                 partial.unlink()

@@ -17,6 +17,8 @@ Method = Literal["multi-v-stain", "pix2pix", "pyramid-p2p", "regression", "resid
 Architecture = Literal["paper", "residual"]
 Augmentation = Literal["other-labs", "one-lab"]
 Head = Literal["linear", "relu"]
+OptimiserName = Literal["adam", "adamw", "muon"]
+Precision = Literal["auto", "bf16", "fp32"]
 
 # Every network's sides are multiples of this.
 CROP_STEP = 256
@@ -61,6 +63,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "regression": _REGRESSION,
     "residual": _REGRESSION | {"network": "residual", "width": 16, "optimiser": "muon", "weight_decay": 0.1},
 }
+# The default of a setting that the method's preset gives.
 _BY_METHOD: Any = None
 
 
@@ -87,9 +90,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     teacher: Annotated[str, _is("A model file, or demo, whose stain of the given slides is to be learnt.")] = ""
     teacher_mm2: Annotated[float, _is("The most that the teacher stains, over all slides.")] = 200.0
     taught_share: Annotated[float, _is("The share of crops that come from the teacher, beside real pairs.")] = 0.5
-    optimiser: Annotated[Literal["adam", "adamw", "muon"], _is("adam keeps one rate; the others rise and fall.")] = (
-        _BY_METHOD
-    )
+    optimiser: Annotated[OptimiserName, _is("adam keeps one rate; the others rise and fall.")] = _BY_METHOD
     learning_rate: Annotated[float, _is("The translator's, at its peak.")] = _BY_METHOD
     weight_decay: Annotated[float, _is("For adamw and muon.")] = _BY_METHOD
     discriminator_rate: Annotated[float, _is("The discriminator's learning rate.")] = 2.5e-4
@@ -110,9 +111,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     restain: Annotated[float, _is("The strength of colour augmentation; 0 is none.")] = _BY_METHOD
     compress: Annotated[float, _is("The share of crops that go through a 20x scan's lossy compression.")] = _BY_METHOD
     background: Annotated[float, _is("The share of full scale that is background, and is taken off.")] = 0.0
-    precision: Annotated[Literal["auto", "bf16", "fp32"], _is("auto takes bfloat16 where the hardware has it.")] = (
-        "auto"
-    )
+    precision: Annotated[Precision, _is("auto takes bfloat16 where the hardware has it.")] = "auto"
     validate_every: Annotated[int, _is("Steps between validations, and so between checkpoints.")] = 250
     seed: Annotated[int, _is("For the first weights and every batch.")] = 0
 
@@ -122,6 +121,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         for name, value in PRESETS[self.method].items():
             if getattr(self, name) is _BY_METHOD:
                 msgspec.structs.force_setattr(self, name, value)
+        self._check_ranges()
+
+    def _check_ranges(self) -> None:
         rates = ("learning_rate", "discriminator_rate", "backbone_rate")
         for name in ("width", "steps", "batch", "crop", *rates, "validate_every", "teacher_mm2"):
             self._require(name, 0 < getattr(self, name) < math.inf, "a positive number")
@@ -151,11 +153,13 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def with_paths(self, change: Callable[[str], str]) -> "Settings":
         """With `change` made to each setting that names a file."""
         values = msgspec.structs.asdict(self)
-        return msgspec.structs.replace(self, **{n: change(v) for n, v in values.items() if _is_path(n, v)})
+        changed = {name: change(value) for name, value in values.items() if _is_path(name, value)}
+        return msgspec.structs.replace(self, **changed)
 
     def refuse_idle(self, *, has_pairs: bool, inherits_backbone: bool) -> None:
         """A setting that was changed, and that this run would not use, is a misunderstanding."""
         has_backbone = bool(self.backbone) or inherits_backbone
+        # For each thing that a run may lack: whether this one has it, and the settings that need it.
         needs = {
             "an ACP loss (--method multi-v-stain, or --acp-weight)": (
                 self.acp_weight,
@@ -182,7 +186,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise MvsError(f"{option_of(name)} is {getattr(self, name)}.\nGive {wanted}.")
 
 
-_CHOICES = {f.name for f in msgspec.structs.fields(Settings) if get_origin(get_args(f.type)[0]) is Literal}
+# The settings whose value is one of a few words.
+_CHOICES = {field.name for field in msgspec.structs.fields(Settings) if get_origin(get_args(field.type)[0]) is Literal}
 
 
 def is_weights_file(name: str) -> bool:
@@ -194,7 +199,9 @@ def _is_path(name: str, value: object) -> bool:
         return False
     if name == "backbone":
         return is_weights_file(value)
-    return value != DEMO if name in ("init", "teacher") else name.endswith("_weights")
+    if name in ("init", "teacher"):
+        return value != DEMO
+    return name.endswith("_weights")
 
 
 def read_settings(file: Path | None, **changes: Any) -> Settings:

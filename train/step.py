@@ -50,6 +50,7 @@ class Learner:
         self._precision = mixed_precision(settings.precision, team.device)
         self.network = self._placed(network).train()
         self.average = copy.deepcopy(network).eval().requires_grad_(False)
+        # These names are keys in last.pt.
         self._parts: dict[str, _Stateful] = {"network": network, "average": self.average}
         self._learning = nn.ModuleList([network])
         if settings.acp_weight:
@@ -57,15 +58,19 @@ class Learner:
             self._acp = Acp(self._placed(encoder), self._precision)
             self._parts["heads"] = self._placed(self._acp.heads)
             self._learning.append(self._acp.heads)
-        self._parts["optimiser"] = self._optimiser = Optimiser(self._learning, settings)
+        self._optimiser = Optimiser(self._learning, settings)
+        self._parts["optimiser"] = self._optimiser
         if settings.warm_up_steps:
             warm_up = Settings(method="residual", steps=settings.warm_up_steps, weight_decay=settings.weight_decay)
-            self._parts["warm_up"] = self._warm_up = Optimiser(network, warm_up)
+            self._warm_up_optimiser = Optimiser(network, warm_up)
+            self._parts["warm_up"] = self._warm_up_optimiser
         if settings.adversarial_weight:
-            self._parts["discriminator"] = self._discriminator = self._placed(Discriminator(len(markers)))
-            self._parts["its_optimiser"] = self._its_optimiser = torch.optim.Adam(
+            self._discriminator = self._placed(Discriminator(len(markers)))
+            self._discriminator_optimiser = torch.optim.Adam(
                 self._discriminator.parameters(), settings.discriminator_rate, PAPER_BETAS, fused=True
             )
+            self._parts["discriminator"] = self._discriminator
+            self._parts["its_optimiser"] = self._discriminator_optimiser
 
     def state_dict(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self._parts.items()}
@@ -85,11 +90,13 @@ class Learner:
             errors = [functional.mse_loss(scale, _reduced(batch.protein, scale)) for scale in fake]
             total = errors[-1] + _COARSE_WEIGHT * sum(errors[:-1])
             losses = {"warm_up": errors[-1]}
+            optimiser = self._warm_up_optimiser
         else:
             total, losses = self._objective(batch, fake, step)
+            optimiser = self._optimiser
         total.backward()
         self._team.average_gradients(self._learning.parameters())
-        (self._warm_up if step <= settings.warm_up_steps else self._optimiser).step(step)
+        optimiser.step(step)
         self._update_average(step)
         return {name: loss.detach() for name, loss in losses.items()}
 
@@ -101,19 +108,22 @@ class Learner:
             losses |= self._teach_discriminator(batch, [scale.detach() for scale in fake], step)
             self._discriminator.requires_grad_(False)
             with self._precision:
-                losses["adversarial"] = least_squares(self._discriminator(self._discriminator.stem(batch.he), fake), 1)
+                stem = self._discriminator.stem(batch.he)
+                losses["adversarial"] = least_squares(self._discriminator(stem, fake), 1)
         difference = fake[-1] - batch.protein
-        share = batch.mask.mean().clamp(min=1e-6)
+        # Padding adds nothing to a sum, and must not count in a mean.
+        unpadded_share = batch.mask.mean().clamp(min=1e-6)
         if settings.l1_weight:
-            losses["l1"] = difference.abs().mean() / share
+            losses["l1"] = difference.abs().mean() / unpadded_share
         if settings.pyramid_weight:
-            losses["pyramid"] = pyramid_l1(difference) / share
+            losses["pyramid"] = pyramid_l1(difference) / unpadded_share
         if settings.mse_weight:
-            losses["mse"] = _seen(fake[-1], batch.protein).square().mean() / share
+            losses["mse"] = _visible_error(fake[-1], batch.protein).square().mean() / unpadded_share
         if settings.parting_weight and self._rivals:
-            losses["parting"] = _parting(_seen(fake[-1], batch.protein), self._rivals) / share
+            losses["parting"] = _parting(_visible_error(fake[-1], batch.protein), self._rivals) / unpadded_share
         if settings.acp_weight:
             losses["acp"] = self._acp_loss(fake[-1], batch, step)
+        # The discriminator's own losses are detached, and are only reported.
         terms = [getattr(settings, f"{name}_weight") * loss for name, loss in losses.items() if loss.requires_grad]
         return torch.stack(terms).sum(), losses
 
@@ -137,13 +147,14 @@ class Learner:
         discriminator.zero_grad()
         total.backward()
         self._team.average_gradients(discriminator.parameters())
-        self._its_optimiser.step()
+        self._discriminator_optimiser.step()
         return losses
 
     def _acp_loss(self, fake: Tensor, batch: Batch, step: int) -> Tensor:
         settings = self._settings
         team = self._team
-        seed = int(np.random.SeedSequence([settings.seed, step], spawn_key=[team.rank]).generate_state(1)[0])
+        seeds = np.random.SeedSequence([settings.seed, step], spawn_key=[team.rank])
+        seed = int(seeds.generate_state(1)[0])
         loss, gradient = self._acp.gradient(
             fake,
             batch.protein,
@@ -158,9 +169,11 @@ class Learner:
     @torch.no_grad()
     def _update_average(self, step: int) -> None:
         # Early on it remembers less, so that the first weights soon leave it.
-        share = 1 / max(1.0, min(self._settings.average * self._settings.steps, step / 4))
-        states = self.average.state_dict().values(), self.network.state_dict().values()
-        for average, current in zip(*states, strict=True):
+        remembered_steps = min(self._settings.average * self._settings.steps, step / 4)
+        share = 1 / max(1.0, remembered_steps)
+        averages = self.average.state_dict().values()
+        currents = self.network.state_dict().values()
+        for average, current in zip(averages, currents, strict=True):
             if average.is_floating_point():
                 average.lerp_(current, share)
 
@@ -170,10 +183,13 @@ class Learner:
 
 def acp_ramp(step: int, settings: Settings) -> float:
     """g(t / T) of equation (9): 0 until the last share of the run, then rising to 1."""
-    return max(0.0, 1 - (1 - step / settings.steps) / settings.acp_ramp) if settings.acp_ramp else 0.0
+    if not settings.acp_ramp:
+        return 0.0
+    share_left = 1 - step / settings.steps
+    return max(0.0, 1 - share_left / settings.acp_ramp)
 
 
-def _seen(fake: Tensor, true: Tensor) -> Tensor:
+def _visible_error(fake: Tensor, true: Tensor) -> Tensor:
     """The error that a stain would show. It clips at zero, so below zero is no error where there is truly nothing."""
     return torch.where(true > 0, fake - true, fake.relu())
 
@@ -185,5 +201,6 @@ def _parting(error: Tensor, rivals: Sequence[tuple[int, int]]) -> Tensor:
 
 
 def _reduced(images: Tensor, like: Tensor) -> Tensor:
+    """`images`, averaged down to the size of `like`."""
     factor = images.shape[-1] // like.shape[-1]
     return functional.avg_pool2d(images, factor) if factor > 1 else images

@@ -6,7 +6,7 @@ import statistics
 import threading
 from collections import deque
 from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,18 +18,19 @@ from multivstain.card import Card
 from multivstain.errors import MvsError
 from multivstain.progress import Progress
 from multivstain.train.checkpoint import Checkpoint, save_checkpoint
-from multivstain.train.data.augment import Batch, Batches
+from multivstain.train.data.augment import Batch, Batches, Cut
 from multivstain.train.data.sources import Examples
 from multivstain.train.distributed import Team
 from multivstain.train.networks.registry import Shape
 from multivstain.train.run_folder import RunFolder
 from multivstain.train.settings import Settings
-from multivstain.train.step import Learner
+from multivstain.train.step import Learner, Losses
 from multivstain.train.validation import Validation, validate
 from multivstain.workers import usable_cores
 
 # Healthy losses are below 10, and healthy outputs near 1.
-_DIVERGED_LOSS, _DIVERGED_OUTPUT = 1e6, 1e3
+_DIVERGED_LOSS = 1e6
+_DIVERGED_OUTPUT = 1e3
 _STEPS_AHEAD = 2
 _MOST_CUTTERS = 8
 _CURVE_EVERY = 10
@@ -38,8 +39,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Fitting:
-    """`data` is a digest of the examples. Only the team's leader validates and writes."""
+class Trainer:
+    """`data_digest` identifies the examples. Only the team's leader validates and writes."""
 
     learner: Learner
     card: Card
@@ -47,7 +48,7 @@ class Fitting:
     settings: Settings
     batches: Batches
     examples: Examples
-    data: str
+    data_digest: str
     folder: RunFolder
     team: Team
     _step: int = field(init=False, default=0)
@@ -57,7 +58,7 @@ class Fitting:
 
     def run(self, stop: threading.Event, *, progress: bool) -> None:
         """Go on from last.pt if there is one. Once `stop` is set, write last.pt and raise."""
-        if state := self.folder.state(self.data):
+        if state := self.folder.state(self.data_digest):
             self._resume(state)
         if self._step < self.settings.steps:
             self._take_steps(stop, progress=progress and self.team.leads)
@@ -84,12 +85,9 @@ class Fitting:
             if team.leads:
                 self._curves = stack.enter_context(SummaryWriter(str(self.folder.curves), purge_step=first))
             for self._step in range(first, settings.steps + 1):
-                terms = self.learner.step(next(batches), self._step)
-                # One transfer from the device, which also tells every process if any was asked to stop.
-                asked = torch.tensor(float(stop.is_set()), device=team.device)
-                stopping, *values = team.mean(torch.stack([asked, *terms.values()])).tolist()
-                losses = dict(zip(terms, values, strict=True))
-                self._require_sound(sum(values) < _DIVERGED_LOSS)
+                own_losses = self.learner.step(next(batches), self._step)
+                losses, stopping = self._shared(own_losses, stop)
+                self._require_sound(sum(losses.values()) < _DIVERGED_LOSS)
                 bar.advance(1, ", ".join(f"{name} {loss:.3g}" for name, loss in losses.items() if name != "r1"))
                 if team.leads and (self._step - 1) % _CURVE_EVERY == 0:
                     for name, loss in losses.items():
@@ -103,35 +101,40 @@ class Fitting:
                         f"Stopped at step {self._step}, in {self.folder.last}.\nRepeat the command to go on."
                     )
 
+    def _shared(self, losses: Losses, stop: threading.Event) -> tuple[dict[str, float], bool]:
+        """The team's mean losses, and whether any process was asked to stop. Both leave the device together."""
+        asked = torch.tensor(float(stop.is_set()), device=self.team.device)
+        share_asked, *means = self.team.mean(torch.stack([asked, *losses.values()])).tolist()
+        return dict(zip(losses, means, strict=True)), share_asked > 0
+
     def _upcoming(self, first: int) -> Generator[Batch, None, None]:
+        """This process's part of each batch from step `first` on. Threads cut the crops a few steps ahead."""
         places = range(self.team.rank, self.settings.batch, self.team.size)
-        with ThreadPoolExecutor(min(_MOST_CUTTERS, max(1, usable_cores() // 2))) as pool:
-            ahead = deque(
-                [pool.submit(self.batches.cut, step, place) for place in places]
-                for step in range(first, first + _STEPS_AHEAD)
-            )
-            for step in range(first + _STEPS_AHEAD, self.settings.steps + _STEPS_AHEAD + 1):
-                ahead.append([pool.submit(self.batches.cut, step, place) for place in places])
-                yield self.batches.finish([cut.result() for cut in ahead.popleft()])
+        cutters = min(_MOST_CUTTERS, max(1, usable_cores() // 2))
+        with ThreadPoolExecutor(cutters) as pool:
+
+            def start_cutting(step: int) -> list[Future[Cut]]:
+                return [pool.submit(self.batches.cut, step, place) for place in places]
+
+            ahead = deque(start_cutting(first + offset) for offset in range(_STEPS_AHEAD))
+            for step in range(first, self.settings.steps + 1):
+                ahead.append(start_cutting(step + _STEPS_AHEAD))
+                cuts = [future.result() for future in ahead.popleft()]
+                yield self.batches.finish(cuts)
 
     def _validate_and_save(self) -> None:
         """Real pairs choose the best checkpoint. Only without any does the teacher's stain."""
         names = self.card.marker_names
         network = self.learner.average
-        real, taught = (part and validate(network, part) for part in (self.examples.validation, self.examples.held))
+        real = validate(network, self.examples.validation) if self.examples.validation else None
+        taught = validate(network, self.examples.held) if self.examples.held else None
         result = real or taught
-        assert isinstance(result, Validation)
-        figures = [dict(zip(names, each.pearson, strict=True)) if each else {} for each in (real, taught)]
-        card = self.card.at_step(self._step, *figures)
+        assert result is not None
+        card = self.card.at_step(self._step, self._pearson_by_marker(real), self._pearson_by_marker(taught))
         self._require_sound(result.largest < _DIVERGED_OUTPUT)
-        pearson = dict(zip(names, result.pearson, strict=True))
         score = statistics.fmean(result.pearson)
         self._dead = [name for name, dead in zip(names, result.dead, strict=True) if dead]
-        for name, r in {"mean": score, **{f"marker/{name}": r for name, r in pearson.items()}}.items():
-            self._curves.add_scalar(f"validation r/{name}", r, self._step)
-        for index, picture in enumerate(result.pictures):
-            self._curves.add_image(f"true above predicted/{index + 1}", picture, self._step, dataformats="HWC")
-        self._curves.flush()
+        self._plot(result, score)
         if self._dead:
             log.warning("Step %d: %s is blank or constant, so this is not kept as best.", self._step, self._dead_names)
         elif self._step <= self.settings.warm_up_steps:
@@ -145,9 +148,20 @@ class Fitting:
             log.info("Step %d: validation r %.3f (best %.3f).", self._step, score, self._best_score)
         self._save_last(card)
 
+    def _pearson_by_marker(self, result: Validation | None) -> dict[str, float]:
+        return dict(zip(self.card.marker_names, result.pearson, strict=True)) if result else {}
+
+    def _plot(self, result: Validation, score: float) -> None:
+        self._curves.add_scalar("validation r/mean", score, self._step)
+        for name, r in self._pearson_by_marker(result).items():
+            self._curves.add_scalar(f"validation r/marker/{name}", r, self._step)
+        for number, picture in enumerate(result.pictures, 1):
+            self._curves.add_image(f"true above predicted/{number}", picture, self._step, dataformats="HWC")
+        self._curves.flush()
+
     def _save_last(self, card: Card | None = None) -> None:
         run = {
-            "data": self.data,
+            "data": self.data_digest,
             "step": self._step,
             "best_step": self._best_step,
             "best_score": self._best_score,

@@ -43,13 +43,15 @@ def translate(network: Network, rgb: Rgb) -> Values:
     height, width = rgb.shape[:2]
     whole = Rect.sized(round_up(width, geometry.least_side), round_up(height, geometry.least_side))
     padded = np.pad(rgb, [(0, whole.height - height), (0, whole.width - width), (0, 0)], mode="reflect")
-    image = torch.from_numpy(padded).to(next(network.parameters()).device)[None].permute(0, 3, 1, 2) / 255
+    device = next(network.parameters()).device
+    image = torch.from_numpy(padded).to(device)[None].permute(0, 3, 1, 2) / 255
     was_training = network.training
     network.eval()
-    rows = image.split(geometry.fixed_side or whole.height, 2)
-    output = torch.cat(
-        [torch.cat([network(part) for part in row.split(geometry.fixed_side or whole.width, 3)], 3) for row in rows], 2
-    )
+    rows = []
+    for row in image.split(geometry.fixed_side or whole.height, dim=2):
+        windows = row.split(geometry.fixed_side or whole.width, dim=3)
+        rows.append(torch.cat([network(window) for window in windows], dim=3))
+    output = torch.cat(rows, dim=2)
     network.train(was_training)
     return np.asarray(output[0, :, : height // geometry.downscale, : width // geometry.downscale].cpu())
 
@@ -59,15 +61,17 @@ def validate(network: Network, examples: Sequence[Example]) -> Validation:
     peaks = []
     largest = []
     pictures = list[Rgb]()
+    picture_every = max(1, len(examples) // _PICTURES)
     for index, (he, true) in enumerate(_parts(examples)):
         unclipped = translate(network, he)
         predicted = unclipped.clip(0, 1)
         sums += PixelSums.of(predicted, true)
         peaks.append(predicted.max(axis=(1, 2)))
         largest.append(np.abs(unclipped).max())
-        if index % max(1, len(examples) // _PICTURES) == 0 and len(pictures) < _PICTURES:
+        if index % picture_every == 0 and len(pictures) < _PICTURES:
             pictures.append(_picture(he, true, predicted))
-    dead = sums.true_varies & (~sums.predicted_varies | (np.max(peaks, axis=0) < _FAINTEST))
+    blank = np.max(peaks, axis=0) < _FAINTEST
+    dead = sums.true_varies & (blank | ~sums.predicted_varies)
     return Validation(np.nan_to_num(sums.pearson).tolist(), dead.tolist(), float(np.max(largest)), pictures)
 
 
@@ -75,12 +79,18 @@ def _parts(examples: Sequence[Example]) -> Iterator[tuple[Rgb, Values]]:
     for example in examples:
         he = example.he
         protein = example.protein
-        for part in Rect.sized(*protein.shape[1::-1]).squares(_PART_SIDE):
-            yield he[part.scaled(example.downscale).slices], protein[part.slices].transpose(2, 0, 1).astype(np.float32)
+        height, width = protein.shape[:2]
+        for part in Rect.sized(width, height).squares(_PART_SIDE):
+            true = protein[part.slices].transpose(2, 0, 1).astype(np.float32)
+            yield he[part.scaled(example.downscale).slices], true
 
 
 def _picture(he: Rgb, true: Values, predicted: Values) -> Rgb:
     corner = Rect.sized(_PICTURE_SIDE, _PICTURE_SIDE).slices
-    small = cv2.resize(he, true.shape[:0:-1], interpolation=cv2.INTER_AREA)[corner]
-    rows = [np.hstack(list(np.nan_to_num(values[:, *corner]))) for values in (true, predicted)]
-    return np.hstack([np.vstack([small, small]), np.dstack([(255 * np.vstack(rows)).round().astype(np.uint8)] * 3)])
+    height, width = true.shape[1:]
+    small_he = cv2.resize(he, (width, height), interpolation=cv2.INTER_AREA)[corner]
+    true_row = np.hstack(list(true[:, *corner]))
+    predicted_row = np.hstack(list(predicted[:, *corner]))
+    markers = np.nan_to_num(np.vstack([true_row, predicted_row]))
+    grey = (255 * markers).round().astype(np.uint8)
+    return np.hstack([np.vstack([small_he, small_he]), np.dstack([grey] * 3)])

@@ -44,9 +44,8 @@ def test_bare_glass_without_protein_reaches_the_batches(tmp_path):
 @given(seed=st.integers(0, 10**6), crop=st.sampled_from([256, 512]))
 def test_both_images_move_alike(folder, without_glass, seed, crop):
     coarse = np.random.default_rng(seed).uniform(0.2, 0.8, (25, 30)).astype(np.float32)
-    batch = batch_of(
-        batches_of(cv2.resize(coarse, (120, 100), interpolation=cv2.INTER_CUBIC), folder / "e", crop, seed), 1
-    )
+    protein = cv2.resize(coarse, (120, 100), interpolation=cv2.INTER_CUBIC)
+    batch = batch_of(batches_of(protein, folder / "e", crop, seed), 1)
     error = (torch.nn.functional.avg_pool2d(batch.he[:, :1], 4) - batch.protein).abs()
     assert error[batch.mask > 0].mean() < 0.012
 

@@ -14,9 +14,9 @@ from multivstain.pretrained import weights_file
 from multivstain.train.losses.encoders import Vgg, load_encoder
 
 GREY = torch.rand(2, 1, 64, 64, generator=torch.Generator().manual_seed(0))
-NORMALISED = (GREY - torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)) / torch.tensor([0.229, 0.224, 0.225]).view(
-    3, 1, 1
-)
+IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
+IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
+NORMALISED = (GREY - IMAGENET_MEAN) / IMAGENET_STD
 
 
 @torch.no_grad()

@@ -59,9 +59,8 @@ def test_adaptive_nce_equals_equations_7_to_9(ramp, count):
         cosines = [math.cos(anchor_angles[p] - angle) for angle in positive_angles[:count]]
         losses.append(-math.log(math.exp(cosines[p] / 0.07) / sum(math.exp(c / 0.07) for c in cosines)))
         weights.append((1 - ramp) + ramp * max(0, cosines[p]))
-    anchors, positives = (
-        torch.tensor([[[math.cos(a), math.sin(a)] for a in x]]) for x in (anchor_angles, positive_angles)
-    )
+    anchors = torch.tensor([[[math.cos(angle), math.sin(angle)] for angle in anchor_angles]])
+    positives = torch.tensor([[[math.cos(angle), math.sin(angle)] for angle in positive_angles]])
     loss = acp.adaptive_nce(anchors, positives, torch.arange(4)[None] < count, ramp)
     assert loss.item() == pytest.approx(np.average(losses, weights=weights), rel=1e-4)
 
@@ -82,7 +81,9 @@ def test_acp_in_parts_gives_the_gradient_of_the_whole(monkeypatch):
 
     fake.requires_grad_()
     layers = []
-    for head, *maps in zip(loss.heads, *(loss.encoder(x.view(6, 1, 8, 8)) for x in (fake, true)), strict=True):
+    fake_maps = loss.encoder(fake.view(6, 1, 8, 8))
+    true_maps = loss.encoder(true.view(6, 1, 8, 8))
+    for head, *maps in zip(loss.heads, fake_maps, true_maps, strict=True):
         anchors, positives = (torch.nn.functional.normalize(head(x.flatten(2).mT), dim=2) for x in maps)
         layers.append(acp.adaptive_nce(anchors, positives, torch.ones(anchors.shape[:2], dtype=bool), 0.5))
     expected = torch.stack(layers).mean()
@@ -96,7 +97,8 @@ def test_every_discriminator_convolution_has_unit_spectral_norm_and_every_scale_
     for module in discriminator.modules():
         if isinstance(module, torch.nn.Conv2d):
             assert torch.linalg.matrix_norm(module.weight.flatten(1), 2).item() == pytest.approx(1, abs=0.05)
-    he, *proteins = (torch.rand(2, c, n, n, requires_grad=True) for c, n in [(3, 256), (2, 4), (2, 16), (2, 64)])
+    he = torch.rand(2, 3, 256, 256, requires_grad=True)
+    proteins = [torch.rand(2, 2, side, side, requires_grad=True) for side in (4, 16, 64)]
     maps = discriminator(discriminator.stem(he), proteins)
     assert [tuple(scale.shape[1:]) for scale in maps] == [(1, 16, 16), (1, 4, 4), (1, 2, 2)]
     assert all(gradient.abs().sum() > 0 for gradient in torch.autograd.grad(maps[-1].sum(), [he, *proteins]))
@@ -123,9 +125,8 @@ def test_the_presets_have_the_weights_of_table_2():
 def learner_and_batch(**settings):
     torch.manual_seed(0)
     settings = Settings(steps=30, batch=2, precision="fp32", warm_up=0, **{"method": "multi-v-stain"} | settings)
-    learner = Learner(
-        Translator(2, width=4, head="relu"), ["A", "B"], settings, Team(torch.device("cpu")), tiny_encoder()
-    )
+    network = Translator(2, width=4, head="relu")
+    learner = Learner(network, ["A", "B"], settings, Team(torch.device("cpu")), tiny_encoder())
     protein = torch.nn.functional.interpolate(torch.rand(2, 2, 16, 16), scale_factor=4, mode="bilinear")
     he = torch.nn.functional.interpolate(torch.cat([protein, protein[:, :1]], 1), scale_factor=4)
     return learner, Batch(he, protein, torch.ones(2, 1, 64, 64))

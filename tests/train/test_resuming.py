@@ -9,8 +9,7 @@ import torch
 from support import command_path, run_command, tiny_encoder
 
 from multivstain.errors import MvsError
-from multivstain.train import loop
-from multivstain.train import trainer as fitting
+from multivstain.train import loop, trainer
 from multivstain.train.checkpoint import load_checkpoint
 from multivstain.train.run_folder import RunFolder
 from multivstain.train.settings import Settings
@@ -32,7 +31,8 @@ def small_encoder(monkeypatch):
 
 def assert_same_run(first, second):
     for name in ("best.pt", "last.pt"):
-        one, other = load_checkpoint(first / name), load_checkpoint(second / name)
+        one = load_checkpoint(first / name)
+        other = load_checkpoint(second / name)
         assert one.card == other.card
         torch.testing.assert_close(one.translator.state_dict(), other.translator.state_dict(), rtol=0, atol=0)
 
@@ -62,8 +62,8 @@ def kill():
         ({"method": "residual", "width": 8}, Learner, "step", 4),
         ({"method": "regression", "singleplex": True}, Learner, "step", 10),
         # Between best.pt and last.pt, the first time and the second.
-        ({"method": "regression"}, fitting, "save_checkpoint", 2),
-        ({"method": "regression"}, fitting, "save_checkpoint", 4),
+        ({"method": "regression"}, trainer, "save_checkpoint", 2),
+        ({"method": "regression"}, trainer, "save_checkpoint", 4),
     ],
 )
 def test_a_killed_run_goes_on_to_exactly_the_same_weights(table, tmp_path, settings, owner, name, call):
@@ -86,18 +86,19 @@ def test_sigterm_writes_last_and_only_the_same_run_goes_on_from_it(table, tmp_pa
     assert load_checkpoint(run / "last.pt").card.training.step == 3
     with pytest.raises(MvsError, match="--seed 0, and not 1"):
         loop.train(table, run, Settings(seed=1, **QUICK))
-    (other := table.with_name("other.csv")).write_text(table.read_text().replace("1.ome", "0.ome"))
+    other = table.with_name("other.csv")
+    other.write_text(table.read_text().replace("1.ome", "0.ome"))
     with pytest.raises(MvsError, match="other pairs"):
         loop.train(other, run, settings)
     with RunFolder(run).held(), pytest.raises(MvsError, match="Another run"):
         loop.train(table, run, settings)
     loop.train(table, run, settings)
-    assert_same_run(loop.train(table, tmp_path / "whole", settings, note="Kept.").best.parent, run)
+    loop.train(table, tmp_path / "whole", settings, note="Kept.")
+    assert_same_run(tmp_path / "whole", run)
     with pytest.raises(MvsError, match="already exists"):
         loop.train(table, run, settings)
-    assert (
-        loop.train(table, run, settings, resume=True).best_step == load_checkpoint(run / "best.pt").card.training.step
-    )
+    resumed = loop.train(table, run, settings, resume=True)
+    assert resumed.best_step == load_checkpoint(run / "best.pt").card.training.step
 
 
 def test_the_command_resumes_after_kill_9_with_the_settings_that_it_kept(table, tmp_path):
@@ -135,9 +136,10 @@ main()
         "torchrun", *launch, tmp_path / "both.py", table, *OPTIONS, "--steps", "4", "-o", tmp_path / "run"
     )
     assert result.returncode == 0, result.stderr
-    (first, its_weights), (second, weights) = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in (0, 1))
-    assert len(first) == len(second) == 2
-    assert not torch.equal(first, second)
-    torch.testing.assert_close(its_weights, weights, rtol=0, atol=0)
+    first_crops, first_weights = torch.load(tmp_path / "rank-0.pt")
+    second_crops, second_weights = torch.load(tmp_path / "rank-1.pt")
+    assert len(first_crops) == len(second_crops) == 2
+    assert not torch.equal(first_crops, second_crops)
+    torch.testing.assert_close(first_weights, second_weights, rtol=0, atol=0)
     assert result.stdout.count("Wrote") == 1
     assert load_checkpoint(tmp_path / "run" / "last.pt").card.training.step == 4

@@ -47,10 +47,9 @@ def test_a_convolutional_backbone_has_exact_context_also_with_its_weights_apart(
     model = multivstain.load_model(export(trained.last, tmp_path / "m.onnx").model)
     rgb = generate_section(1280, 1024).rgb[::2, ::2]
     margin = model.card.geometry.context_before
+    padded = np.pad(rgb, [(margin, margin), (margin, margin), (0, 0)], "reflect")
     with torch.no_grad():
-        whole = load_checkpoint(trained.last).translator.eval()(
-            as_batch(np.pad(rgb, [(margin,) * 2] * 2 + [(0, 0)], "reflect"))
-        )
+        whole = load_checkpoint(trained.last).translator.eval()(as_batch(padded))
     expected = whole[0, :, margin // 2 : -margin // 2, margin // 2 : -margin // 2].clip(0, 1)
     assert model.card.geometry.exact
     assert len(list(tmp_path.glob("m.onnx*"))) == 2
@@ -89,13 +88,17 @@ def test_a_teacher_needs_slides_and_the_pairs_markers(table, slide, tmp_path):
 
 
 def test_fine_tuning_starts_from_the_demo_and_a_model_file_is_not_called_damaged(data, model, tmp_path):
-    lines = (data / "colon/pairs-restored.csv").read_text().splitlines()
-    chosen = [line for split in (",train", ",valid") for line in [each for each in lines if split in each][:2]]
-    rows = (",".join(f"{data}/colon/{cell}" if "/" in cell else cell for cell in line.split(",")) for line in chosen)
-    (table := tmp_path / "pairs.csv").write_text("\n".join([lines[0], *rows]))
+    header, *lines = (data / "colon/pairs-restored.csv").read_text().splitlines()
+    rows = [header]
+    for split in (",train", ",valid"):
+        for line in [each for each in lines if split in each][:2]:
+            rows.append(",".join(f"{data}/colon/{cell}" if "/" in cell else cell for cell in line.split(",")))
+    table = tmp_path / "pairs.csv"
+    table.write_text("\n".join(rows))
     trained = train(table, tmp_path / "run", Settings(init="demo", learning_rate=1e-9, **QUICK))
     rgb = generate_section(512, 512).rgb
-    tuned, demo = (multivstain.load_model(each) for each in (export(trained.last, tmp_path / "m.onnx").model, "demo"))
+    tuned = multivstain.load_model(export(trained.last, tmp_path / "m.onnx").model)
+    demo = multivstain.load_model("demo")
     assert np.corrcoef(tuned.predict(rgb, 0.25).ravel(), demo.predict(rgb, 0.25).ravel())[0, 1] > 0.95
     with pytest.raises(MvsError, match="cannot be fine-tuned") as refusal:
         train(table, tmp_path / "other", Settings(init=str(model.path), **QUICK))

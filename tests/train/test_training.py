@@ -17,8 +17,7 @@ from multivstain.export.exporting import export
 from multivstain.pairs import Pair, read_pairs
 from multivstain.slides.pair_images import fit_markers
 from multivstain.slides.synthetic import generate_section
-from multivstain.train import loop, precision
-from multivstain.train import trainer as fitting
+from multivstain.train import loop, precision, trainer
 from multivstain.train.checkpoint import load_checkpoint, save_checkpoint
 from multivstain.train.data.cache import store_examples
 from multivstain.train.optimiser import Optimiser
@@ -34,9 +33,8 @@ def test_it_learns_nuclei_and_epithelium(table, tmp_path, method, steps, rate):
     checkpoint = load_checkpoint(loop.train(table, tmp_path / "run", settings, note="A test.").best)
     unseen = generate_section(512, 512, seed=9)
     step = round(settings.input_mpp / 0.25)
-    for predicted, true in zip(
-        translate(checkpoint.translator, unseen.rgb[::step, ::step]), truth_of(unseen), strict=True
-    ):
+    predictions = translate(checkpoint.translator, unseen.rgb[::step, ::step])
+    for predicted, true in zip(predictions, truth_of(unseen), strict=True):
         assert stats.pearsonr(predicted.ravel(), true.ravel()).statistic > 0.7
     card = checkpoint.card
     assert (card.marker_names, card.note, card.training.patients) == (["DNA", "CK"], "A test.", 2)
@@ -49,7 +47,7 @@ def test_it_learns_nuclei_and_epithelium(table, tmp_path, method, steps, rate):
 
 def test_best_is_the_best_on_validation_and_last_is_the_last(table, tmp_path, monkeypatch):
     scores = iter([[0.1, 0.1], [0.2, 0.9], [0.5, 0.5]])
-    monkeypatch.setattr(fitting, "validate", lambda *_: Validation(next(scores), [False] * 2, 1, []))
+    monkeypatch.setattr(trainer, "validate", lambda *_: Validation(next(scores), [False] * 2, 1, []))
     result = loop.train(table, tmp_path, Settings(steps=5, validate_every=2, **QUICK))
     best = load_checkpoint(result.best)
     last = load_checkpoint(result.last)
@@ -62,7 +60,7 @@ def test_best_is_the_best_on_validation_and_last_is_the_last(table, tmp_path, mo
 
 def test_the_warm_up_is_never_best(table, tmp_path, monkeypatch):
     scores = iter([0.9, 0.3, 0.2])
-    monkeypatch.setattr(fitting, "validate", lambda *_: Validation([next(scores)] * 2, [False] * 2, 1, []))
+    monkeypatch.setattr(trainer, "validate", lambda *_: Validation([next(scores)] * 2, [False] * 2, 1, []))
     settings = Settings(**QUICK | {"method": "pix2pix"}, steps=3, warm_up=0.4, validate_every=1)
     assert loop.train(table, tmp_path, settings).best_step == 2
 
@@ -97,7 +95,7 @@ def test_a_dead_marker_is_never_saved_as_best(table, tmp_path, monkeypatch):
     alive = Validation([0.1, 0.1], [False, False], 1, [])
     dead = Validation([0.9, 0.0], [False, True], 1, [])
     results = iter([alive, dead, dead])
-    monkeypatch.setattr(fitting, "validate", lambda *_: next(results))
+    monkeypatch.setattr(trainer, "validate", lambda *_: next(results))
     assert loop.train(table, tmp_path / "run", Settings(steps=2, validate_every=1, **QUICK)).best_step == 1
     with pytest.raises(MvsError, match="CK was blank"):
         loop.train(table, tmp_path / "run", Settings(steps=1, **QUICK), overwrite=True)
@@ -202,10 +200,9 @@ def test_a_bad_table_names_the_cause(table, old, new, message):
 def test_without_a_split_whole_patients_are_held_out(table):
     table.write_text("he,protein,patient\n0.png,0.ome.tif,a\n1.png,1.ome.tif,b\n2.png,2.ome.tif,a\n")
     splits = read_pairs(table)
-    assert sorted([pair.patient for pair in splits[name]] for name in ("train", "valid")) == [
-        ["a", "a"],
-        ["b"],
-    ]
+    trained_on = [pair.patient for pair in splits["train"]]
+    held_out = [pair.patient for pair in splits["valid"]]
+    assert sorted([trained_on, held_out]) == [["a", "a"], ["b"]]
 
 
 def test_counts_get_one_scale_and_a_20x_image_is_enlarged(table, tmp_path):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from multivstain.card import Appearance, Colour, Marker
+from multivstain.card import Appearance, Card, Colour, Marker
 from multivstain.errors import MvsError
 from multivstain.files import file_digest
 from multivstain.markers import position_of
@@ -31,8 +31,11 @@ class Examples:
     held: list[Example] = field(default_factory=list)
 
     def of_marker(self, index: int) -> "Examples":
-        parts = self.training, self.validation, self.held
-        return Examples(*([example.of_marker(index) for example in part] for part in parts))
+        return Examples(
+            training=[example.of_marker(index) for example in self.training],
+            validation=[example.of_marker(index) for example in self.validation],
+            held=[example.of_marker(index) for example in self.held],
+        )
 
 
 @dataclass(frozen=True)
@@ -55,18 +58,23 @@ def read_real(training: Sequence[Pair], validation: Sequence[Pair], settings: Se
     colour = training[0].colour
     mpp = settings.input_mpp
     log.info("Reading %d pairs to train on, and %d to validate on.", len(training), len(validation))
-    known = [[(p.hash, file_digest(p.protein), p.he_mpp) for p in pairs] for pairs in (training, validation)]
+    identities = [_identities(training), _identities(validation)]
     examples = store_examples(training, markers, folder / "train", mpp)
     return Data(
         markers=markers,
         colour=colour,
         appearance=fit_appearance(features_of_region(example.he, mpp) for example in examples),
         examples=Examples(examples, store_examples(validation, markers, folder / "valid", mpp)),
-        digest=_digest(known if colour == "raw" else (known, colour)),
+        digest=_digest(identities if colour == "raw" else (identities, colour)),
         patients=len({pair.patient for pair in training}),
-        pair_hashes=tuple(pair[0] for pair in known[0]),
+        pair_hashes=tuple(pair_hash for pair_hash, _, _ in identities[0]),
         scanners=tuple(sorted({pair.text("he_scanner") for pair in training} - {""})),
     )
+
+
+def _identities(pairs: Sequence[Pair]) -> list[tuple[str, str, float | None]]:
+    """What must be unchanged for a run to go on."""
+    return [(pair.hash, file_digest(pair.protein), pair.he_mpp) for pair in pairs]
 
 
 def with_lessons(
@@ -77,15 +85,23 @@ def with_lessons(
     data = real or Data(card.markers, card.colour, card.appearance)
     _check_can_teach(teacher, data)
     teaching = Teaching(teacher, data.markers, settings.input_mpp)
-    if real and not (set(real.markers) <= set(card.markers) and set(real.pair_hashes) & set(card.training.pair_hashes)):
+    if real and not _is_on_the_scale_of(real, card):
         teaching = teaching.fitted_to(real.examples.training)
     lessons = teaching.lessons(slides, folder / "taught", most_mm2=settings.teacher_mm2, progress=progress)
+    areas = [example.area for example in lessons.training]
     return replace(
         data,
         examples=_joined(data.examples, lessons, settings.taught_share),
-        digest=_digest((data.digest, teacher.hash, lessons.slide_hashes, [e.area for e in lessons.training])),
+        digest=_digest((data.digest, teacher.hash, lessons.slide_hashes, areas)),
         slide_hashes=lessons.slide_hashes,
     )
+
+
+def _is_on_the_scale_of(real: Data, teacher: Card) -> bool:
+    """A teacher that learnt these very markers from some of these pairs is already as bright as they are."""
+    has_the_markers = set(real.markers) <= set(teacher.markers)
+    shares_pairs = not set(real.pair_hashes).isdisjoint(teacher.training.pair_hashes)
+    return has_the_markers and shares_pairs
 
 
 def _check_can_teach(teacher: Model, data: Data) -> None:

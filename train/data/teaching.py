@@ -31,7 +31,8 @@ _FIELD = 1024
 _PIECE = 512
 _LEAST_SIDE = 32
 _LEAST_TISSUE = 0.15
-_HELD_EVERY, _MOST_HELD = 10, 24
+_HELD_EVERY = 10
+_MOST_HELD = 24
 
 log = logging.getLogger(__name__)
 
@@ -65,25 +66,24 @@ class Teaching:
     def lessons(self, slides: Sequence[Entry], folder: Path, *, most_mm2: float, progress: bool) -> Lessons:
         """Every slide is opened and checked before any is stained."""
         folder.mkdir(parents=True)
-        tissue = [self._tissue_of(entry) for entry in slides]
-        fields = _fairly_chosen([list(_fields_of(mask)) for _, mask in tissue], most_mm2)
-        of_slides = []
+        fingerprints, masks = zip(*map(self._tissue_of, slides), strict=True)
+        fields = _fairly_chosen([list(_fields_of(mask)) for mask in masks], most_mm2)
+        everything = []
         with Progress("teacher", sum(map(len, fields)), "fields", shown=progress) as bar:
-            for index, (entry, (_, mask)) in enumerate(zip(slides, tissue, strict=True)):
+            for index, entry in enumerate(slides):
                 examples = list[Example]()
                 with self._opened(entry) as slide:
                     for field in fields[index]:
-                        for he, protein in self._pieces(slide, field, mask):
+                        for he, protein in self._pieces(slide, field, masks[index]):
                             examples.append(Example.stored(folder / f"{index}-{len(examples)}", he, protein))
                         bar.advance(1)
-                of_slides.append(_balanced(examples))
-        everything = [example for examples in of_slides for example in examples]
+                everything += _balanced(examples)
         if len(everything) < 2:
             raise MvsError("The slides show too little tissue to teach from.\nGive more, or larger ones.")
-        every = max(_HELD_EVERY, math.ceil(len(everything) / _MOST_HELD))
-        held = everything[min(every, len(everything)) // 2 :: every]
-        log.info("The teacher has stained %.1f mm².", sum(each.area for each in everything) * PROTEIN_MPP**2 / 1e6)
-        return Lessons([each for each in everything if each not in held], held, tuple(known for known, _ in tissue))
+        log.info("The teacher has stained %.1f mm².", _mm2(sum(example.area for example in everything)))
+        held = _held_back(everything)
+        training = [example for example in everything if example not in held]
+        return Lessons(training, held, fingerprints)
 
     def _opened(self, entry: Entry) -> Slide:
         if entry.problem:
@@ -92,25 +92,28 @@ class Teaching:
         return Slide(entry.slide, mpp=entry.pixel_size(), colour=self.teacher.card.colour, option=option)
 
     def _tissue_of(self, entry: Entry) -> tuple[str, Mask]:
+        """The slide's fingerprint, and the mask of what is to be stained."""
         with self._opened(entry) as slide:
             check_fine_enough(slide.mpp, self.teacher.card.geometry.input_mpp, name=str(slide.path))
             check_fits_glass(slide.bounds, slide.mpp, name=str(slide.path))
             check_is_he(slide.levels, str(slide.path))
-            scale = slide.mpp[0] / PROTEIN_MPP, slide.mpp[1] / PROTEIN_MPP
-            extent = Rect.sized(int(slide.bounds.width * scale[0]), int(slide.bounds.height * scale[1]))
+            scale_x = slide.mpp[0] / PROTEIN_MPP
+            scale_y = slide.mpp[1] / PROTEIN_MPP
+            extent = Rect.sized(int(slide.bounds.width * scale_x), int(slide.bounds.height * scale_y))
             if min(extent.shape) < _LEAST_SIDE:
                 raise MvsError(f"{slide.path} is under {_LEAST_SIDE * PROTEIN_MPP:g} µm across.\nLeave it out.")
             places = Places(slide.levels, extent, (PROTEIN_MPP, PROTEIN_MPP))
             check_is_no_immunostain(slide.levels, places, str(slide.path))
             mask = places.to_stain
             if entry.roi:
-                mask = mask.inside(read_roi(entry.roi, (slide.bounds.width, slide.bounds.height)).scaled(*scale))
+                roi = read_roi(entry.roi, (slide.bounds.width, slide.bounds.height))
+                mask = mask.inside(roi.scaled(scale_x, scale_y))
             return slide.fingerprint(), mask
 
     def _pieces(self, slide: Slide, field: Rect, mask: Mask) -> Iterator[tuple[Rgb, Planes]]:
         """The teacher and the pupil each read the slide at their own pixel size."""
-        own_mpp = self.teacher.card.geometry.input_mpp
-        protein = self._stain(_read(slide, field, own_mpp), own_mpp, field.shape)
+        teacher_mpp = self.teacher.card.geometry.input_mpp
+        protein = self._stain(_read(slide, field, teacher_mpp), teacher_mpp, field.shape)
         he = _read(slide, field, self.he_mpp)
         downscale = round(PROTEIN_MPP / self.he_mpp)
         # A small image still gives a piece to hold back.
@@ -134,14 +137,14 @@ def _read(slide: Slide, field: Rect, mpp: float) -> Rgb:
 
 def _fields_of(mask: Mask) -> Iterator[Rect]:
     """Each is cut down to those of its pieces that hold tissue."""
-    for cell in mask.extent.squares(_FIELD):
-        if pieces := list(_with_tissue(cell & mask.extent, _PIECE, mask)):
+    for square in mask.extent.squares(_FIELD):
+        if pieces := list(_with_tissue(square & mask.extent, _PIECE, mask)):
             lefts, tops, rights, bottoms = zip(*((p.left, p.top, p.right, p.bottom) for p in pieces), strict=True)
             yield Rect(min(lefts), min(tops), max(rights), max(bottoms))
 
 
 def _with_tissue(rect: Rect, side: int, mask: Mask) -> Iterator[Rect]:
-    for piece in (cell & rect for cell in rect.squares(side)):
+    for piece in (square & rect for square in rect.squares(side)):
         if min(piece.shape) >= _LEAST_SIDE and mask.touched_by(piece).mean() >= _LEAST_TISSUE:
             yield piece
 
@@ -149,17 +152,30 @@ def _with_tissue(rect: Rect, side: int, mask: Mask) -> Iterator[Rect]:
 def _fairly_chosen(fields: Sequence[Sequence[Rect]], most_mm2: float) -> list[list[Rect]]:
     """The slides take turns to give a field from anywhere on them, until there is enough."""
     random = np.random.default_rng(0)
-    turns = sorted(
-        (turn, slide, index)
-        for slide, own in enumerate(fields)
-        for turn, index in enumerate(random.permutation(len(own)).tolist())
-    )
+    turns = []
+    for slide, own in enumerate(fields):
+        for turn, index in enumerate(random.permutation(len(own)).tolist()):
+            turns.append((turn, slide, index))
     chosen: list[list[Rect]] = [[] for _ in fields]
-    for _, slide, index in turns:
-        chosen[slide].append(fields[slide][index])
-        if (most_mm2 := most_mm2 - fields[slide][index].area * PROTEIN_MPP**2 / 1e6) <= 0:
+    left_mm2 = most_mm2
+    for _, slide, index in sorted(turns):
+        field = fields[slide][index]
+        chosen[slide].append(field)
+        left_mm2 -= _mm2(field.area)
+        if left_mm2 <= 0:
             break
     return chosen
+
+
+def _mm2(protein_pixels: int) -> float:
+    return protein_pixels * PROTEIN_MPP**2 / 1e6
+
+
+def _held_back(examples: list[Example]) -> list[Example]:
+    """A few, evenly spread, and at least one."""
+    every = max(_HELD_EVERY, math.ceil(len(examples) / _MOST_HELD))
+    first = min(every, len(examples)) // 2
+    return examples[first::every]
 
 
 def _balanced(examples: Sequence[Example]) -> list[Example]:

@@ -26,8 +26,10 @@ def adaptive_nce(anchors: Tensor, positives: Tensor, valid: Tensor, ramp: float)
     """
     cosines = anchors @ positives.mT
     allowed = valid[:, None] | torch.eye(valid.shape[1], dtype=torch.bool, device=valid.device)
-    nce = -(cosines / TEMPERATURE).masked_fill(~allowed, -torch.inf).log_softmax(2).diagonal(dim1=1, dim2=2)
-    weights = valid * (1 - ramp + ramp * cosines.diagonal(dim1=1, dim2=2).detach().clamp(min=0))
+    logits = (cosines / TEMPERATURE).masked_fill(~allowed, -torch.inf)
+    nce = -logits.log_softmax(2).diagonal(dim1=1, dim2=2)
+    similarity = cosines.diagonal(dim1=1, dim2=2).detach().clamp(min=0)
+    weights = valid * (1 - ramp + ramp * similarity)
     return (weights * nce).sum(1) / weights.sum(1).clamp(min=1e-8)
 
 
@@ -52,13 +54,16 @@ class Acp:
         """
         markers = predicted.shape[1]
         pixels = predicted.shape[2] * predicted.shape[3]
-        fake, real = (x.detach().flatten(0, 1)[:, None] for x in (predicted, true))
+        fake = predicted.detach().flatten(0, 1)[:, None]
+        real = true.detach().flatten(0, 1)[:, None]
         chosen = torch.randperm(len(fake), generator=random, device=fake.device)[: images or None]
         loss = fake.new_zeros(())
         gradient = torch.zeros_like(fake)
-        for part in chosen.split(max(1, _pixels_at_once(fake.device) // pixels)):
+        images_at_once = max(1, _pixels_at_once(fake.device) // pixels)
+        for part in chosen.split(images_at_once):
             anchor = fake[part].requires_grad_()
-            share = self._of_each(anchor, real[part], mask[part // markers], ramp, random).sum() / len(chosen)
+            losses = self._of_each(anchor, real[part], mask[part // markers], ramp, random)
+            share = losses.sum() / len(chosen)
             share.backward()
             assert anchor.grad is not None
             gradient[part] = anchor.grad
@@ -66,6 +71,7 @@ class Acp:
         return loss, gradient.view(predicted.shape)
 
     def _of_each(self, fake: Tensor, real: Tensor, mask: Tensor, ramp: float, random: torch.Generator) -> Tensor:
+        """The loss of each image, as a mean over the encoder's layers."""
         layers = []
         with self._precision:
             features = list(zip(self.encoder(fake), self.encoder(real), self.heads, strict=True))
@@ -85,7 +91,8 @@ def _pixels_at_once(device: torch.device) -> int:
     """Each pass is hundreds of small operations, so a large GPU makes few."""
     if device.type != "cuda":
         return _PIXELS_AT_ONCE
-    return _PIXELS_AT_ONCE * max(1, int(torch.cuda.get_device_properties(device).total_memory) // _SMALL_GPU_BYTES)
+    memory_bytes = int(torch.cuda.get_device_properties(device).total_memory)
+    return _PIXELS_AT_ONCE * max(1, memory_bytes // _SMALL_GPU_BYTES)
 
 
 def _at(maps: Tensor, positions: Tensor) -> Tensor:

@@ -49,6 +49,7 @@ class Vgg(nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
         layers: list[nn.Module] = []
+        # The index of each layer whose output is a feature map.
         self._taps = []
         inputs = 3
         for count, width in zip(_VGG_STAGES[name], _VGG_WIDTHS, strict=True):
@@ -84,14 +85,19 @@ def load_encoder(name: str, weights: str = "") -> Encoder:
     except (RuntimeError, AssertionError) as error:
         raise MvsError(f"timm gives no feature maps for {name}: {error}.\nChoose another --encoder.") from error
     config = body.pretrained_cfg
-    encoder = Encoder(_filled(body, path, name), tuple(body.feature_info.channels()), config["mean"], config["std"])
-    try:
-        fits = tuple(maps.shape[1] for maps in encoder(torch.zeros(1, 1, 64, 64))) == encoder.channels
-    except (RuntimeError, AssertionError):
-        fits = False
-    if not fits:
+    channels = tuple(body.feature_info.channels())
+    encoder = Encoder(_filled(body, path, name), channels, config["mean"], config["std"])
+    if not _takes_any_size(encoder):
         raise MvsError(f"{name} does not take images of any size.\nChoose a convolutional --encoder, such as resnet50.")
     return encoder
+
+
+def _takes_any_size(encoder: Encoder) -> bool:
+    try:
+        maps = encoder(torch.zeros(1, 1, 64, 64))
+    except (RuntimeError, AssertionError):
+        return False
+    return tuple(each.shape[1] for each in maps) == encoder.channels
 
 
 def _filled(body: nn.Module, path: Path, name: str) -> nn.Module:

@@ -29,7 +29,8 @@ def pyramid_l1(difference: Tensor) -> Tensor:
     octaves = [difference]
     for _ in OCTAVE_WEIGHTS[1:]:
         octaves.append(_blurred_and_halved(octaves[-1]))
-    return torch.stack([w * octave.abs().mean() for w, octave in zip(OCTAVE_WEIGHTS, octaves, strict=True)]).mean()
+    terms = [weight * octave.abs().mean() for weight, octave in zip(OCTAVE_WEIGHTS, octaves, strict=True)]
+    return torch.stack(terms).mean()
 
 
 def _blurred_and_halved(images: Tensor) -> Tensor:
@@ -38,6 +39,7 @@ def _blurred_and_halved(images: Tensor) -> Tensor:
     def along(size: int) -> Tensor:
         taps = (-0.5 * torch.arange(-1, 2, device=images.device) ** 2).softmax(0)
         mirrored = functional.pad(torch.eye(size, device=images.device), (1, 1), mode="reflect")
-        return (mirrored.unfold(1, 3, 1) @ taps).matrix_power(_BLURS)[:, ::2]
+        one_blur = mirrored.unfold(1, 3, 1) @ taps
+        return one_blur.matrix_power(_BLURS)[:, ::2]
 
     return along(images.shape[2]).T @ images @ along(images.shape[3])

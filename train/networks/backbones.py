@@ -20,7 +20,8 @@ from multivstain.train.settings import is_weights_file
 # Coarser feature maps cost most of the context and the weights, and add little about single cells.
 COARSEST = 16
 
-_PROBE_HEIGHT, _PROBE_WIDTH = 64, 4096
+_PROBE_HEIGHT = 64
+_PROBE_WIDTH = 4096
 _FIX = "Choose another --backbone, such as convnext_tiny.fb_in22k_ft_in1k."
 
 
@@ -81,14 +82,12 @@ def load_backbone(name: str, weights: str, side: int) -> Pretrained:
     """
     if is_weights_file(name):
         backbone = _from_config(Path(name).with_name("config.json"))
-        path = Path(name)
+        weights = weights or name
     elif name.startswith(HUB_PREFIX):
         backbone = _from_config(hub_file(name, "config.json"))
-        path = None
     else:
         backbone = _from_name(name)
-        path = None
-    path = Path(weights) if weights else path or weights_file(name)
+    path = Path(weights) if weights else weights_file(name)
     stored = read_weights(path, name)
     try:
         backbone = _measured(_with_options(backbone, stored, side), side)
@@ -108,13 +107,15 @@ def _create(architecture: str, options: dict[str, Any]) -> Any:
 
 
 def _from_name(name: str) -> Backbone:
-    if (config := import_timm().models.get_pretrained_cfg(name.partition(".")[0])) is None:
+    models = import_timm().models
+    architecture = name.partition(".")[0]
+    if models.get_pretrained_cfg(architecture) is None:
         raise MvsError(
             f"timm has no model {name!r}.\nGive a timm name, {HUB_PREFIX}OWNER/NAME, or a file of weights with its "
             "config.json beside it."
         )
     try:
-        config = import_timm().models.get_pretrained_cfg(name)
+        config = models.get_pretrained_cfg(name)
     except RuntimeError as error:
         raise MvsError(f"timm has no weights {name!r}.\nCheck what follows the dot, or leave it out.") from error
     return Backbone(architecture=config.architecture, options={}, mean=config.mean, std=config.std)
@@ -146,7 +147,8 @@ def _with_options(backbone: Backbone, stored: Weights, side: int) -> Backbone:
     with torch.device("meta"):
         body = _create(backbone.architecture, options)
     reductions = body.feature_info.reduction()
-    zoom = reductions[0] / 2 ** math.ceil(math.log2(reductions[0]))
+    next_power_of_two = 2 ** math.ceil(math.log2(reductions[0]))
+    zoom = reductions[0] / next_power_of_two
     indices = zip(body.feature_info.out_indices, reductions, strict=True)
     options["out_indices"] = [index for index, reduction in indices if 2 <= reduction / zoom <= COARSEST]
     if not options["out_indices"]:
@@ -170,7 +172,8 @@ def _measured(backbone: Backbone, side: int) -> Backbone:
         if each.shape[2:] != (_PROBE_HEIGHT // reduction, _PROBE_WIDTH // reduction):
             raise ValueError("they do not line up with the image")
         (reached,) = each.isnan().any(dim=(0, 1, 2)).nonzero(as_tuple=True)
-        first, last = int(reached[0]) * reduction, (int(reached[-1]) + 1) * reduction
+        first = int(reached[0]) * reduction
+        last = (int(reached[-1]) + 1) * reduction
         if first == 0 or last == _PROBE_WIDTH:
             return replace(backbone, side=side)
         reach = max(reach, middle - first, last - middle - COARSEST)

@@ -62,8 +62,11 @@ def import_histoplexer(weights: Mapping[str, Tensor], path: Path) -> tuple[Card,
 def _ignore_image_inputs(weights: dict[str, Tensor], translator: Translator) -> None:
     """Its deeper blocks are not fed the image, as ours are. Weights of zero for those inputs come to the same."""
     for name, own in translator.encoder.state_dict(prefix="encoder.").items():
-        if name in weights and own.ndim == weights[name].ndim == 4 and own.shape[1] == weights[name].shape[1] + 3:
-            weights[name] = functional.pad(weights[name], (0, 0, 0, 0, 0, 3))
+        theirs = weights.get(name)
+        if theirs is None or not own.ndim == theirs.ndim == 4:
+            continue
+        if own.shape[1] == theirs.shape[1] + 3:
+            weights[name] = functional.pad(theirs, (0, 0, 0, 0, 0, 3))
 
 
 def _read_config(path: Path) -> _Config:
@@ -77,7 +80,8 @@ def _read_config(path: Path) -> _Config:
         raise ModelError(f"This is a HistoPlexer checkpoint, and there is no {path}.\n{fix}") from error
     except (msgspec.DecodeError, UnicodeDecodeError, IndexError) as error:
         raise ModelError(f"{path} is not a HistoPlexer configuration: {error}.\n{fix}") from error
-    if not config.markers or len({name.casefold() for name in config.markers if name}) < len(config.markers):
+    distinct_names = {name.casefold() for name in config.markers if name}
+    if not config.markers or len(distinct_names) < len(config.markers):
         raise ModelError(f"{path} does not give each marker a name of its own.\nCorrect its list of markers.")
     for name, supported in (("depth", 6), ("use_high_res", True), ("use_fm_features", False)):
         if getattr(config, name) != supported:

@@ -8,6 +8,7 @@ from multivstain.slides.colours import marker_colours
 
 def imported_card(names: Sequence[str], geometry: Geometry, *, origin: str, note: str) -> Card:
     """Nothing is known of its counts, its training pairs or its accuracy."""
-    markers = tuple(Marker(*marker, 1.0, "intensity") for marker in zip(names, marker_colours(names), strict=True))
-    training = Training({"imported_from": origin}, 0, 0, ())
+    colours = marker_colours(names)
+    markers = tuple(Marker(name, colour, 1.0, "intensity") for name, colour in zip(names, colours, strict=True))
+    training = Training(settings={"imported_from": origin}, step=0, patients=0, pair_hashes=())
     return Card(markers=markers, geometry=geometry, note=note, training=training, validation={})

@@ -33,6 +33,8 @@ Network = Trainable | Stack
 
 
 class Shape(Struct, frozen=True, kw_only=True):
+    """All that is needed to build a network again, but for the number of its markers."""
+
     network: Architecture = "paper"
     width: int
     head: Head
@@ -46,6 +48,7 @@ class Shape(Struct, frozen=True, kw_only=True):
         return Translator.geometry if self.network == "paper" else geometry_of(self.input_mpp, self.backbone)
 
     def member(self, markers: int) -> Trainable:
+        """One network, which in a singleplex run is one of a stack."""
         if self.network == "paper":
             return Translator(markers, width=self.width, head=self.head)
         return Residual(markers, width=self.width, head=self.head, input_mpp=self.input_mpp, backbone=self.backbone)
@@ -59,13 +62,22 @@ def members_of(network: Network) -> list[Trainable]:
 
 
 @torch.no_grad()
-def inherit(network: Trainable, names: Sequence[str], parent: Network, its_names: Sequence[str]) -> None:
+def inherit(network: Trainable, names: Sequence[str], parent: Network, parent_names: Sequence[str]) -> None:
     """Take over the weights of `parent`. A marker keeps its output layer by name; a new marker keeps its own."""
-    rows = {row: its_row for row, name in enumerate(names) if (its_row := position_of(name, its_names)) is not None}
+    # For each row of the output layer whose marker the parent knows, the parent's row.
+    rows = {}
+    for row, name in enumerate(names):
+        parent_row = position_of(name, parent_names)
+        if parent_row is not None:
+            rows[row] = parent_row
     if isinstance(parent, Stack):
-        row, index = next(iter(rows.items()), (None, 0))
-        parent = members_of(parent)[index]
-        rows = {} if row is None else {row: 0}
+        # Only one member can be inherited from: that of the first marker in common, or else the first of all.
+        first_shared = min(rows, default=None)
+        if first_shared is None:
+            parent = members_of(parent)[0]
+        else:
+            parent = members_of(parent)[rows[first_shared]]
+            rows = {first_shared: 0}
     outputs = tuple(f"{name}." for name, module in network.named_modules() if isinstance(module, Output))
     theirs = parent.state_dict()
     for name, tensor in network.state_dict().items():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from multivstain.card import Geometry
-from multivstain.geometry import round_up
+from multivstain.geometry import ceil_div, round_up
 from multivstain.train.networks.backbones import Backbone, FeatureMaps
 from multivstain.train.networks.unet import GEOMETRY, Output, doubled
 from multivstain.train.settings import Head
@@ -19,10 +19,13 @@ MPP = 0.5
 _NATIVE_MPP = (0.45, 0.55)
 _STRIDE = 32
 # An output pixel sees 183 pixels of `MPP` before itself, and 153 after.
-_CONTEXT_BEFORE, _CONTEXT_AFTER = 192, 160
+_CONTEXT_BEFORE = 192
+_CONTEXT_AFTER = 160
 # Of the levels of 2 to 16 µm, in units of the network's width.
 _WIDTHS = (2, 4, 6, 6)
+# Every marker passes through the finest level, so that has this many channels for each dozen markers.
 _STEM_WIDTH = 16
+_MARKERS_FOR_STEM_WIDTH = 12
 # Tissue is brighter than mid-grey, and padding should look like tissue.
 GREY = 0.7
 
@@ -46,7 +49,8 @@ class Descent(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.halving = Normed(inputs, outputs, 3, stride=2)
-        self.first, self.second = Normed(outputs, outputs, 3), Normed(outputs, outputs, 3)
+        self.first = Normed(outputs, outputs, 3)
+        self.second = Normed(outputs, outputs, 3)
         nn.init.zeros_(self.second.norm.weight)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -79,16 +83,21 @@ class Residual(nn.Module):
     ) -> None:
         super().__init__()
         self.geometry = geometry_of(input_mpp, backbone)
-        # Every marker passes through the finest level, so a large panel widens it.
-        widths = [max(_STEM_WIDTH, 16 * -(-markers // 12)), *(factor * width for factor in _WIDTHS)]
+        stem_width = _STEM_WIDTH * max(1, ceil_div(markers, _MARKERS_FOR_STEM_WIDTH))
+        widths = [stem_width, *(factor * width for factor in _WIDTHS)]
         self.stem = Normed(3, widths[0], 4, stride=2)
         self.encoder = nn.ModuleList(Descent(*pair) for pair in pairwise(widths))
         self.decoder = nn.ModuleList(Ascent(*pair) for pair in pairwise(reversed(widths)))
         self.output = Output(nn.Conv2d(widths[0], markers, 1), head)
         self.backbone = FeatureMaps(backbone) if backbone else None
-        self._fed_levels = [int(math.log2(each)) - 1 for each in self.backbone.reductions] if self.backbone else []
-        fed = zip(self.backbone.channels if self.backbone else [], self._fed_levels, strict=True)
-        self.feeds = nn.ModuleList(Normed(channels, widths[level], 1) for channels, level in fed)
+        self._fed_levels: list[int] = []
+        self.feeds = nn.ModuleList()
+        if self.backbone:
+            for channels, reduction in zip(self.backbone.channels, self.backbone.reductions, strict=True):
+                # The stem, which is level 0, already halves the image.
+                level = int(math.log2(reduction)) - 1
+                self._fed_levels.append(level)
+                self.feeds.append(Normed(channels, widths[level], 1))
 
     def forward(self, image: Tensor) -> Tensor:
         if self.geometry.input_mpp < MPP:
@@ -97,7 +106,9 @@ class Residual(nn.Module):
         x = image - GREY
         skips = []
         for level, block in enumerate([self.stem, *self.encoder]):
-            x = block(x) if level else block(x).relu_()
+            x = block(x)
+            if block is self.stem:
+                x = x.relu_()
             for fed_level, feed, features in zip(self._fed_levels, self.feeds, maps, strict=True):
                 if fed_level == level:
                     x = x + feed(features)
@@ -109,6 +120,7 @@ class Residual(nn.Module):
         return y
 
     def pyramid(self, image: Tensor) -> list[Tensor]:
+        """The three scales that the discriminator takes. The coarser two are averaged from the finest."""
         y = self(image)
         return [functional.avg_pool2d(y, 16), functional.avg_pool2d(y, 4), y]
 

@@ -41,7 +41,9 @@ def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
 def mirrored_channels_last(x: Tensor) -> Tensor:
     """By one pixel. CUDA's padding of an image leaves channels-last memory, so the channels pose as a third side."""
     with torch.autocast(x.device.type, enabled=False):
-        return functional.pad(x.permute(0, 2, 3, 1)[:, None], (0, 0, 1, 1, 1, 1), "reflect")[:, 0].permute(0, 3, 1, 2)
+        volume = x.permute(0, 2, 3, 1)[:, None]
+        padded = functional.pad(volume, (0, 0, 1, 1, 1, 1), "reflect")
+        return padded[:, 0].permute(0, 3, 1, 2)
 
 
 def doubled(x: Tensor) -> Tensor:
@@ -97,7 +99,9 @@ class Translator(nn.Module):
         super().__init__()
         w = width
         outputs = [w // 4, w // 2, w, 2 * w, 4 * w, 8 * w, 8 * w]
-        inputs = [channels + 3 * (index in IMAGE_FED) for index, channels in enumerate([3, *outputs[:-1]])]
+        inputs = [3, *outputs[:-1]]
+        for index in IMAGE_FED:
+            inputs[index] += 3
         self.encoder = nn.ModuleList(map(Down, inputs, outputs))
         self.centre_down = Down(8 * w, 8 * w)
         self.centre_up = Up(8 * w, 8 * w)
@@ -120,7 +124,8 @@ class Translator(nn.Module):
         skips = []
         for index, block in enumerate(self.encoder):
             if index in IMAGE_FED:
-                x = torch.cat([x, functional.interpolate(image, x.shape[2:], mode="bilinear").to(x.dtype)], 1)
+                resized = functional.interpolate(image, x.shape[2:], mode="bilinear")
+                x = torch.cat([x, resized.to(x.dtype)], 1)
             x = block(x)
             skips.append(x)
         joined = [torch.cat([skips.pop(), self.centre_up(self.centre_down(x))], 1)]
