@@ -73,7 +73,8 @@ def export(
         if path == engines.beside(path):
             raise MvsError(f"-o names the ONNX file, and the engine goes beside it.\nGive {path.with_suffix('.onnx')}.")
         check_replaceable(engines.beside(path), overwrite=overwrite, inputs=[source])
-    inputs = [source, *([Path(card)] if card else [])]
+    description = Path(card) if card else None
+    inputs = [source, description] if description else [source]
     foreign = card is not None or source.suffix.lower() == ".onnx"
     if foreign and (precision != "fp32" or context is not None):
         raise MvsError(
@@ -83,32 +84,32 @@ def export(
     with written_whole(path, overwrite=overwrite, inputs=inputs) as partial, np.errstate(all="ignore"):
         loaded = None if foreign else load_checkpoint(source)
         if loaded:
-            model, known = _graph_of(loaded, precision, context)
+            model, model_card = _graph_of(loaded, precision, context)
         else:
-            model, known = wrapped(source, Path(card) if card else None)
+            model, model_card = wrapped(source, description)
         with weights_set_aside(model, path, overwrite=overwrite) as folder:
-            geometry = known.geometry
+            geometry = model_card.geometry
             errors = None
             if loaded:
                 errors = measure_errors(model, loaded.translator, loaded.card.geometry, folder)
                 _check(errors, geometry, source, precision)
-                known = replace(known, float16_safe=_is_safe_in_float16(errors))
-            known = replace(known, reference=make_reference(model, geometry, folder))
-            attach_card(model, known)
+                model_card = replace(model_card, float16_safe=_is_safe_in_float16(errors))
+            model_card = replace(model_card, reference=make_reference(model, geometry, folder))
+            attach_card(model, model_card)
             partial.write_bytes(model.SerializeToString())
-    file = ModelFile(path, model, known)
+    file = ModelFile(path, model, model_card)
     if tensorrt:
         engines.build(Setup.choose(file).request, 0, engines.beside(path))
     return Exported(
         model=path,
         engine=engines.beside(path) if tensorrt else None,
         model_hash=file.hash,
-        markers=known.marker_names,
+        markers=model_card.marker_names,
         context=(geometry.context_before, geometry.context_after),
         exact=geometry.exact,
         float32_error=255 * errors.float32 if errors else None,
         float16_error=255 * errors.float16 if errors and errors.float16 is not None else None,
-        float16_safe=known.float16_safe,
+        float16_safe=model_card.float16_safe,
     )
 
 
@@ -126,7 +127,8 @@ def _graph_of(loaded: Checkpoint, precision: str, context: int | None) -> tuple[
 def _is_safe_in_float16(errors: Errors) -> bool:
     if errors.float16 is None:
         return False
-    if not (safe := errors.float16 <= TOLERANCE):
+    safe = errors.float16 <= TOLERANCE
+    if not safe:
         log.warning("float16 is off by %.2f of 255, so GPUs will run this model in float32.", 255 * errors.float16)
     return safe
 
@@ -138,7 +140,8 @@ def _with_context(geometry: Geometry, context: int | None) -> Geometry:
         raise MvsError("This network takes windows of one size, which are blended.\nLeave out --context.")
     if context < 0:
         raise MvsError(f"--context is {context}.\nGive 0 or more pixels, or leave it out for exact seams.")
-    if (rounded := round_up(context, geometry.stride)) != context:
+    rounded = round_up(context, geometry.stride)
+    if rounded != context:
         log.info("--context is rounded up to %d, a multiple of the network's stride.", rounded)
     if rounded >= max(geometry.context_before, geometry.context_after):
         return geometry
@@ -146,14 +149,14 @@ def _with_context(geometry: Geometry, context: int | None) -> Geometry:
 
 
 def _check(errors: Errors, geometry: Geometry, source: Path, precision: str) -> None:
+    # The comparisons are negated so that NaN fails them.
     if not errors.float32 <= TOLERANCE:
-        finite = math.isfinite(errors.float32)
-        problem = (
-            f"is off by {255 * errors.float32:.2f} of 255, where 1 is allowed" if finite else "gives NaN or infinity"
-        )
-        fix = (
-            "Export with --precision fp32." if precision == "fp16" else "Export an earlier checkpoint, or train again."
-        )
+        problem = "gives NaN or infinity"
+        if math.isfinite(errors.float32):
+            problem = f"is off by {255 * errors.float32:.2f} of 255, where 1 is allowed"
+        fix = "Export an earlier checkpoint, or train again."
+        if precision == "fp16":
+            fix = "Export with --precision fp32."
         raise ModelError(f"Exported, {source} {problem}.\n{fix}")
     if geometry.exact and not errors.shifted <= _SHIFT_TOLERANCE:
         raise ModelError(

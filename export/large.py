@@ -37,7 +37,8 @@ def weights_set_aside(model: onnx.ModelProto, path: Path, *, overwrite: bool) ->
         with Path(folder, target.name).open("wb") as file:
             for tensor in large:
                 data = tensor.raw_data
-                set_external_data(tensor, target.name, file.tell(), len(data), hashlib.sha1(data).hexdigest())
+                checksum = hashlib.sha1(data).hexdigest()
+                set_external_data(tensor, target.name, offset=file.tell(), length=len(data), checksum=checksum)
                 tensor.ClearField("raw_data")
                 file.write(data)
         yield Path(folder)

@@ -6,6 +6,8 @@
 - The resized image gets a convolution of its own, so that feature channels stay multiples of 8.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import onnx
 from numpy.typing import NDArray
@@ -33,14 +35,23 @@ _IR_VERSION = 8
 _PHASES = np.array([[[1, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]], np.float64)
 
 
+class _Level(NamedTuple):
+    """An encoder's output, whose pixels are `scale` input pixels wide."""
+
+    value: str
+    scale: int
+
+
 def rewritten(network: Network, geometry: Geometry) -> onnx.ModelProto:
     graph = Builder()
     members = members_of(network)
     image = graph.add("Transpose", graph.add("Cast", INPUT, to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
-    outputs = [
-        _residual(graph, image, each, geometry) if isinstance(each, Residual) else _paper(graph, image, each, geometry)
-        for each in members
-    ]
+    outputs = []
+    for member in members:
+        if isinstance(member, Residual):
+            outputs.append(_residual(graph, image, member, geometry))
+        else:
+            outputs.append(_paper(graph, image, member, geometry))
     if len(outputs) > 1:
         graph.add("Concat", *outputs, axis=1)
     graph.name_last(OUTPUT)
@@ -55,23 +66,29 @@ def _paper(graph: Builder, image: str, network: Translator, geometry: Geometry) 
         weight, bias = _folded(block.conv, block.norm)
         if index in IMAGE_FED:
             small = graph.add("Resize", image, "", np.array([1, 1, 2.0**-index, 2.0**-index]), mode="linear")
-            x = graph.add("Add", _halving(graph, x, weight[:, :-3], bias), _halving(graph, small, weight[:, -3:] / 255))
+            of_features = _halving(graph, x, weight[:, :-3], bias)
+            of_image = _halving(graph, small, weight[:, -3:] / 255)
+            x = graph.add("Add", of_features, of_image)
+        elif index == 0:
+            x = _halving(graph, image, weight / 255, bias)
         else:
-            x = _halving(graph, x, weight if index else weight / 255, bias)
+            x = _halving(graph, x, weight, bias)
         x = graph.add("LeakyRelu", x, alpha=LEAK)
-        skips.append((x, 2 ** (index + 1)))
+        skips.append(_Level(x, 2 ** (index + 1)))
 
-    x = _with_margin(graph, *skips.pop(), 1, geometry)
+    x = _with_margin(graph, skips.pop(), geometry, margin=1)
     for block in [network.centre_up, *network.decoder]:
         assert isinstance(block, Up)
         # The activation comes before the shuffle, where runtimes fuse it into the convolution.
         x = graph.add("LeakyRelu", _doubling(graph, x, *_folded(block.conv, block.norm)), alpha=LEAK)
         x = graph.add("DepthToSpace", x, blocksize=2)
-        x = graph.add("Concat", _with_margin(graph, *skips.pop(), 1, geometry), x, axis=1)
+        x = graph.add("Concat", _with_margin(graph, skips.pop(), geometry, margin=1), x, axis=1)
 
     head: Output = network.output
     x = _doubling(graph, x, *_folded(head.conv))
-    x = graph.add("DepthToSpace", graph.add("Relu", x) if head.rectified else x, blocksize=2)
+    if head.rectified:
+        x = graph.add("Relu", x)
+    x = graph.add("DepthToSpace", x, blocksize=2)
     return _trimmed(graph, x, 1, 1)
 
 
@@ -79,31 +96,43 @@ def _residual(graph: Builder, image: str, network: Residual, geometry: Geometry)
     def normed(x: str, layer: Normed, *, pad: int = 0) -> str:
         return graph.add("Conv", x, *_folded(layer.conv, layer.norm), strides=layer.conv.stride, pads=[pad] * 4)
 
-    # A 2 × 2 mean before the stem becomes a kernel twice as wide.
-    weight, bias = _folded(network.stem.conv, network.stem.norm)
-    zoom = geometry.downscale // 2
-    spread = np.kron(weight, np.ones((zoom, zoom))) / (zoom**2 * 255)
-    x = graph.add("Conv", image, spread, bias - GREY * weight.sum((1, 2, 3)), strides=[2 * zoom] * 2, pads=[zoom] * 4)
-    skips = [(graph.add("Relu", x), geometry.downscale)]
+    x = _stem(graph, image, network.stem, geometry)
+    skips = [_Level(x, geometry.downscale)]
     for descent in network.encoder:
         assert isinstance(descent, Descent)
-        x = graph.add("Relu", normed(skips[-1][0], descent.halving, pad=1))
-        y = normed(graph.add("Relu", normed(x, descent.first, pad=1)), descent.second, pad=1)
-        skips.append((graph.add("Relu", graph.add("Add", y, x)), 2 * skips[-1][1]))
+        halved = graph.add("Relu", normed(x, descent.halving, pad=1))
+        change = graph.add("Relu", normed(halved, descent.first, pad=1))
+        change = normed(change, descent.second, pad=1)
+        x = graph.add("Relu", graph.add("Add", change, halved))
+        skips.append(_Level(x, 2 * skips[-1].scale))
 
-    x = _with_margin(graph, *skips.pop(), 1, geometry)
+    x = _with_margin(graph, skips.pop(), geometry, margin=1)
     for ascent in network.decoder:
         assert isinstance(ascent, Ascent)
         x = graph.add("Resize", normed(x, ascent.narrowing), "", np.array([1.0, 1, 2, 2]), **NEAREST)
-        x = graph.add("Add", x, _with_margin(graph, *skips.pop(), 2, geometry))
+        x = graph.add("Add", x, _with_margin(graph, skips.pop(), geometry, margin=2))
         x = graph.add("Relu", normed(x, ascent.mixing))
     x = graph.add("Conv", x, *_folded(network.output.conv), strides=[1, 1], pads=[0] * 4)
-    return _trimmed(graph, graph.add("Relu", x) if network.output.rectified else x, 1, 1)
+    if network.output.rectified:
+        x = graph.add("Relu", x)
+    return _trimmed(graph, x, 1, 1)
 
 
-def _with_margin(graph: Builder, x: str, scale: int, margin: int, geometry: Geometry) -> str:
-    """Of a level whose pixels are `scale` input pixels wide, keep `margin` pixels of the context."""
-    return _trimmed(graph, x, geometry.context_before // scale - margin, geometry.context_after // scale - margin)
+def _stem(graph: Builder, image: str, stem: Normed, geometry: Geometry) -> str:
+    """Subtracting the grey goes into the bias, and a 2 × 2 mean before the stem becomes a kernel twice as wide."""
+    weight, bias = _folded(stem.conv, stem.norm)
+    zoom = geometry.downscale // 2
+    spread = np.kron(weight, np.ones((zoom, zoom))) / (zoom**2 * 255)
+    shifted_bias = bias - GREY * weight.sum((1, 2, 3))
+    x = graph.add("Conv", image, spread, shifted_bias, strides=[2 * zoom] * 2, pads=[zoom] * 4)
+    return graph.add("Relu", x)
+
+
+def _with_margin(graph: Builder, level: _Level, geometry: Geometry, *, margin: int) -> str:
+    """Of the level's context, keep `margin` of its own pixels."""
+    before = geometry.context_before // level.scale - margin
+    after = geometry.context_after // level.scale - margin
+    return _trimmed(graph, level.value, before, after)
 
 
 def _model(graph: Builder, markers: int) -> onnx.ModelProto:
@@ -121,10 +150,12 @@ def _model(graph: Builder, markers: int) -> onnx.ModelProto:
 def _trimmed(graph: Builder, x: str, before: int, after: int) -> str:
     """Cut pixels from the sides, or for a negative number repeat the edge. The size stays free."""
     if max(before, after) > 0:
+        start = max(before, 0)
         end = -after if after > 0 else END
-        x = graph.add("Slice", x, np.array([max(before, 0)] * 2), np.array([end] * 2), np.array([2, 3]))
+        x = graph.add("Slice", x, np.array([start, start]), np.array([end, end]), np.array([2, 3]))
     if min(before, after) < 0:
-        first, last = max(-before, 0), max(-after, 0)
+        first = max(-before, 0)
+        last = max(-after, 0)
         x = graph.add("Pad", x, np.array([0, 0, first, first, 0, 0, last, last]), mode="edge")
     return x
 
@@ -135,12 +166,14 @@ def _array(tensor: Tensor | None) -> Array:
 
 
 def _folded(conv: nn.Conv2d, norm: nn.BatchNorm2d | None = None) -> tuple[Array, Array]:
+    """The weight and bias of the one convolution that does what `conv` and then `norm` do."""
     weight = _array(conv.weight)
     bias = np.zeros(conv.out_channels) if conv.bias is None else _array(conv.bias)
     if norm is None:
         return weight, bias
     gain = _array(norm.weight) / np.sqrt(_array(norm.running_var) + norm.eps)
-    return weight * gain[:, None, None, None], (bias - _array(norm.running_mean)) * gain + _array(norm.bias)
+    folded_bias = (bias - _array(norm.running_mean)) * gain + _array(norm.bias)
+    return weight * gain[:, None, None, None], folded_bias
 
 
 def _halving(graph: Builder, x: str, *parameters: Array) -> str:

@@ -30,8 +30,15 @@ class _Deployed(nn.Module):
 
 
 def traced(network: Network, geometry: Geometry) -> onnx.ModelProto:
-    side = geometry.fixed_side or geometry.context + 4 * geometry.stride
-    free = {1: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC}
+    if geometry.fixed_side:
+        height = width = geometry.fixed_side
+        dynamic_shapes = None
+    else:
+        # Were the example square, the exporter might take its two sides for one.
+        height = geometry.context + 4 * geometry.stride
+        width = height + geometry.stride
+        dynamic_shapes = [{1: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC}]
+    example = torch.zeros(1, height, width, 3, dtype=torch.uint8)
     # The exporter reports on its own workings at length.
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -39,24 +46,24 @@ def traced(network: Network, geometry: Geometry) -> onnx.ModelProto:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 _Deployed(network, geometry).eval(),
-                (torch.zeros(1, side, side + (0 if geometry.fixed_side else geometry.stride), 3, dtype=torch.uint8),),
+                (example,),
                 input_names=[INPUT],
                 output_names=[OUTPUT],
                 opset_version=OPSET,
-                dynamic_shapes=None if geometry.fixed_side else [free],
+                dynamic_shapes=dynamic_shapes,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
+        reason = str(error.__cause__ or error).splitlines()[0]
         raise ModelError(
-            f"torch cannot export this backbone: {str(error.__cause__ or error).splitlines()[0]}\n"
-            "Upgrade torch and timm, or train on another --backbone."
+            f"torch cannot export this backbone: {reason}\nUpgrade torch and timm, or train on another --backbone."
         ) from error
     assert program is not None
     return _without_traces(program.model_proto)
 
 
 def _without_traces(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The exporter notes where each node came from, with the paths of this machine."""
+    """The exporter notes where each node came from, with file paths that a shared model must not carry."""
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         part.ClearField("metadata_props")

@@ -21,6 +21,8 @@ from multivstain.train.validation import translate
 from multivstain.workers import usable_cores
 
 _COMPARED_UM = 192
+# The reference tile is taken from generated tissue of at least this side.
+_LEAST_DRAWN_SIDE = 512
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,12 @@ class Errors:
 def run_float32(model: onnx.ModelProto, windows: list[Rgb], folder: Path | None = None) -> list[NDArray[np.float32]]:
     """`folder` holds the weights that are not in the graph."""
     session = cpu_session(typed(model, half=False), usable_cores(), folder)
-    return [
-        session.run(None, {session.get_inputs()[0].name: np.ascontiguousarray(window)[None]})[0][0]
-        for window in windows
-    ]
+    input_name = session.get_inputs()[0].name
+    results = []
+    for window in windows:
+        outputs = session.run(None, {input_name: np.ascontiguousarray(window)[None]})
+        results.append(outputs[0][0])
+    return results
 
 
 def measure_errors(model: onnx.ModelProto, network: Network, geometry: Geometry, folder: Path | None) -> Errors:
@@ -52,33 +56,43 @@ def measure_errors(model: onnx.ModelProto, network: Network, geometry: Geometry,
     scale = geometry.downscale
     side = geometry.fixed_side or geometry.context + round_up(_COMPARED_UM * scale, stride)
     image = generate_section(side + stride, side + stride, seed=1, glass=True).rgb
-    first, second = image[:side, :side], image[stride:, stride:]
-    compared = Rect.sized(side // scale, side // scale).grown(
-        -geometry.context_before // scale, -geometry.context_after // scale
-    )
-    expected = translate(network, first)[:, *compared.slices]
-    single, moved = run_float32(model, [first, second], folder)
+    window = image[:side, :side]
+    shifted_window = image[stride:, stride:]
+    output_side = side // scale
+    whole = Rect.sized(output_side, output_side)
+    compared = whole.grown(-geometry.context_before // scale, -geometry.context_after // scale)
+    expected = translate(network, window)[:, *compared.slices]
+    output, shifted_output = run_float32(model, [window, shifted_window], folder)
 
     def error_of(values: NDArray[np.float32]) -> float:
-        # A smaller context is the same on all sides.
-        margin = (side // scale - values.shape[1]) // 2
-        inside = values if values.shape == expected.shape else values[:, *compared.moved(-margin, -margin).slices]
-        return float(np.abs(inside - expected).max())
+        if values.shape != expected.shape:
+            # A smaller context is the same on all sides.
+            margin = (output_side - values.shape[1]) // 2
+            values = values[:, *compared.moved(-margin, -margin).slices]
+        return float(np.abs(values - expected).max())
 
     step = stride // scale
-    shifted = float(np.abs(single[:, step:, step:] - moved[:, :-step, :-step]).max())
-    if model.producer_name != PRODUCER:
-        return Errors(error_of(single), None, shifted)
-    # ONNX Runtime would compute float16 in float32 on a CPU; torch rounds after each operator, as a GPU does.
-    half = TorchGraph(typed(model, half=True), torch.device("cpu"))(torch.tensor(first)[None])[0][0].float().numpy()
-    return Errors(error_of(single), error_of(half), shifted)
+    shifted = float(np.abs(output[:, step:, step:] - shifted_output[:, :-step, :-step]).max())
+    float16_error = error_of(_run_float16(model, window)) if model.producer_name == PRODUCER else None
+    return Errors(error_of(output), float16_error, shifted)
+
+
+def _run_float16(model: onnx.ModelProto, window: Rgb) -> NDArray[np.float32]:
+    """ONNX Runtime would compute float16 in float32 on a CPU; torch rounds after each operator, as a GPU does."""
+    graph = TorchGraph(typed(model, half=True), torch.device("cpu"))
+    outputs = graph(torch.tensor(window)[None])
+    return outputs[0][0].float().numpy()
 
 
 def make_reference(model: onnx.ModelProto, geometry: Geometry, folder: Path | None) -> Reference:
     """A tile with stroma, cells, epithelium and lumen in it, and the graph's answer."""
     side = geometry.least_side
-    drawn = max(side, 256)
-    tile = generate_section(2 * drawn, 2 * drawn, seed=2).rgb[drawn // 4 :, drawn // 4 :][:side, :side].tobytes()
+    drawn_side = max(2 * side, _LEAST_DRAWN_SIDE)
+    section = generate_section(drawn_side, drawn_side, seed=2).rgb
+    start = drawn_side // 8
+    tile = section[start : start + side, start : start + side].tobytes()
     kept = side if geometry.exact or geometry.fixed_side else 2 * side
-    (output,) = run_float32(model, [reference_window(tile, side, (kept + geometry.context,) * 2)], folder)
+    window_side = kept + geometry.context
+    window = reference_window(tile, side, (window_side, window_side))
+    (output,) = run_float32(model, [window], folder)
     return Reference(tile, kept, output.astype("<f4").tobytes())

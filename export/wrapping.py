@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import onnx
 from msgspec import Meta
+from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from multivstain.card import Card, Geometry, Positive
@@ -35,6 +36,8 @@ _LEAST_OPSET = 11
 _STRIDE = 256
 _MOST_FIXED_SIDE = 4096
 _NATIVE_TOLERANCE = 0.02
+# A description fits if more than this share of the outputs lies within half a full scale of its range.
+_LEAST_PLAUSIBLE_SHARE = 0.8
 _LAYOUT_FIX = "Export it with one image input of 1 × 3 × H × W or 1 × H × W × 3."
 
 
@@ -61,26 +64,28 @@ class Description(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError("a range has no width")
 
 
-def wrapped(source: Path, description: Path | None) -> tuple[onnx.ModelProto, Card]:
+def wrapped(source: Path, card_file: Path | None) -> tuple[onnx.ModelProto, Card]:
     """The graph keeps its own types. It is run on generated tissue, and refused if the description does not fit."""
     model = _load(source)
-    if description is None:
+    if card_file is None:
         raise ModelError(f"{source} does not say what it stains.\nPass --card with a TOML file such as:\n{EXAMPLE}")
-    said = as_struct(read_toml(description), Description, source=str(description))
-    geometry = _geometry(said, _feed(model, said, source), description)
+    description = as_struct(read_toml(card_file), Description, source=str(card_file))
+    own_side = _replace_input(model, description, source)
+    geometry = _geometry(description, own_side, card_file)
     side = geometry.fixed_side or geometry.stride
     dimensions = [side, side] if geometry.fixed_side else ["height", "width"]
     model.graph.input.append(helper.make_tensor_value_info(_INPUT, TensorProto.UINT8, [1, *dimensions, 3]))
-    _finish(model, said, side, geometry, source)
+    _replace_outputs(model, description, side, geometry, source)
     _try_out(model, geometry, source)
-    return model, imported_card(said.markers, geometry, origin="ONNX", note=said.note)
+    return model, imported_card(description.markers, geometry, origin="ONNX", note=description.note)
 
 
 def _load(path: Path) -> onnx.ModelProto:
     try:
         model = onnx.load(path, format="protobuf")
         onnx.checker.check_model(model)
-        if next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")) < _LEAST_OPSET:
+        opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+        if opset < _LEAST_OPSET:
             model = onnx.version_converter.convert_version(model, _LEAST_OPSET)
     except Exception as error:  # onnx passes on protobuf's, its checker's and the disk's errors.
         raise ModelError(f"Cannot read {path}: {error}.\nExport it again, at opset {_LEAST_OPSET} or later.") from error
@@ -91,51 +96,60 @@ def _load(path: Path) -> onnx.ModelProto:
     return model
 
 
-def _feed(model: onnx.ModelProto, said: Description, source: Path) -> int | None:
+def _replace_input(model: onnx.ModelProto, description: Description, source: Path) -> int | None:
     """Replace the graph's input by nodes that make it from uint8 RGB. Returns the side that it insists on, if any."""
     graph = model.graph
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in graph.input if value.name not in weights]
-    shape = [d.dim_value or None for d in inputs[0].type.tensor_type.shape.dim] if len(inputs) == 1 else []
-    if len(shape) != 4 or 3 not in (shape[1], shape[3]) or shape[0] not in (1, None, -1):
-        raise ModelError(f"{source} does not take one RGB image.\n{_LAYOUT_FIX}")
-    sides = {side if side and side > 0 else None for side in (shape[2:] if shape[1] == 3 else shape[1:3])}
-    if len(sides) > 1:
-        raise ModelError(f"{source} takes images of one size that is not square.\nExport it square, or of free size.")
+    image, channels_first, own_side = _image_input(graph, source)
     new = Builder("wrapper/in/")
-    black, white = said.input_range
+    black, white = description.input_range
     x = new.add("Cast", _INPUT, to=TensorProto.FLOAT)
-    if said.channel_order.lower() == "bgr":
+    if description.channel_order.lower() == "bgr":
         x = new.add("Gather", x, np.array([2, 1, 0]), axis=3)
-    x = new.add("Mul", x, (white - black) / 255 / np.array(said.std, float))
-    x = new.add("Add", x, (black - np.array(said.mean, float)) / said.std)
-    if shape[1] == 3:
+    x = new.add("Mul", x, (white - black) / 255 / np.array(description.std, float))
+    x = new.add("Add", x, (black - np.array(description.mean, float)) / description.std)
+    if channels_first:
         x = new.add("Transpose", x, perm=[0, 3, 1, 2])
-    new.add("Cast", x, to=inputs[0].type.tensor_type.elem_type)
-    new.name_last(inputs[0].name)
+    new.add("Cast", x, to=image.type.tensor_type.elem_type)
+    new.name_last(image.name)
     for index, node in enumerate(new.nodes):
         graph.node.insert(index, node)
     graph.initializer.extend(new.constants)
     del graph.input[:]
-    return sides.pop()
+    return own_side
 
 
-def _geometry(said: Description, own_side: int | None, description: Path) -> Geometry:
-    output_mpp = said.output_mpp or said.input_mpp
-    side = said.size or own_side
-    downscale = round(output_mpp / said.input_mpp)
-    if not math.isclose(downscale * said.input_mpp, output_mpp, rel_tol=1e-3) or (side or 0) % downscale:
-        raise ModelError(f"In {description}, an output pixel is no whole number of input pixels.\nCorrect output_mpp.")
+def _image_input(graph: onnx.GraphProto, source: Path) -> tuple[onnx.ValueInfoProto, bool, int | None]:
+    """The graph's one input, whether its channels come first, and its side if that is fixed."""
+    weights = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in weights]
+    # A free dimension is None, or in some files -1.
+    shape = [axis.dim_value or None for axis in inputs[0].type.tensor_type.shape.dim] if len(inputs) == 1 else []
+    if len(shape) != 4 or 3 not in (shape[1], shape[3]) or shape[0] not in (1, None, -1):
+        raise ModelError(f"{source} does not take one RGB image.\n{_LAYOUT_FIX}")
+    channels_first = shape[1] == 3
+    height_and_width = shape[2:] if channels_first else shape[1:3]
+    sides = {side if side and side > 0 else None for side in height_and_width}
+    if len(sides) > 1:
+        raise ModelError(f"{source} takes images of one size that is not square.\nExport it square, or of free size.")
+    return inputs[0], channels_first, sides.pop()
+
+
+def _geometry(description: Description, own_side: int | None, card_file: Path) -> Geometry:
+    output_mpp = description.output_mpp or description.input_mpp
+    side = description.size or own_side
+    downscale = round(output_mpp / description.input_mpp)
+    if not math.isclose(downscale * description.input_mpp, output_mpp, rel_tol=1e-3) or (side or 0) % downscale:
+        raise ModelError(f"In {card_file}, an output pixel is no whole number of input pixels.\nCorrect output_mpp.")
     if own_side not in (None, side) or (side or 0) > _MOST_FIXED_SIDE:
         raise ModelError(
-            f"{description} gives the size {side}, which the graph or the limit of {_MOST_FIXED_SIDE} rules out.\n"
+            f"{card_file} gives the size {side}, which the graph or the limit of {_MOST_FIXED_SIDE} rules out.\n"
             "Leave size out, or export the model again."
         )
-    step = math.lcm(said.size_step, downscale)
+    step = math.lcm(description.size_step, downscale)
     return Geometry(
-        input_mpp=said.input_mpp,
+        input_mpp=description.input_mpp,
         output_mpp=output_mpp,
-        native_mpp=(said.input_mpp * (1 - _NATIVE_TOLERANCE), said.input_mpp * (1 + _NATIVE_TOLERANCE)),
+        native_mpp=(description.input_mpp * (1 - _NATIVE_TOLERANCE), description.input_mpp * (1 + _NATIVE_TOLERANCE)),
         stride=downscale if side else round_up(_STRIDE, step),
         context_before=0,
         context_after=0,
@@ -144,27 +158,34 @@ def _geometry(said: Description, own_side: int | None, description: Path) -> Geo
     )
 
 
-def _finish(model: onnx.ModelProto, said: Description, side: int, geometry: Geometry, source: Path) -> None:
+def _replace_outputs(
+    model: onnx.ModelProto, description: Description, side: int, geometry: Geometry, source: Path
+) -> None:
     """Replace the graph's outputs by one of 1 × markers × h × w, in 0 to 1."""
     graph = model.graph
     names = [value.name for value in graph.output]
-    if (name := said.output or (names[0] if len(names) == 1 else None)) not in names or name is None:
+    only_name = names[0] if len(names) == 1 else None
+    name = description.output or only_name
+    if name is None or name not in names:
         raise ModelError(f"{source} has the outputs {', '.join(names)}.\nName one in the card, as output = 'NAME'.")
+    # Only the first output is read back.
     graph.output.sort(key=lambda value: value.name != name)
     shape = _run(model, (side, side), source)[0].shape
-    count = len(said.markers)
-    small = side // geometry.downscale
-    if shape not in ((count, small, small), (small, small, count)):
+    count = len(description.markers)
+    output_side = side // geometry.downscale
+    if shape not in ((count, output_side, output_side), (output_side, output_side, count)):
         raise ModelError(
-            f"For {side} px, {source} gives the shape {shape}, and its card implies {(count, small, small)}.\n"
+            f"For {side} px, {source} gives the shape {shape}, "
+            f"and its card implies {(count, output_side, output_side)}.\n"
             "Correct markers or output_mpp. A network that cuts a margin off must pad it back."
         )
     new = Builder("wrapper/out/")
-    none, full = said.output_range
+    none, full = description.output_range
     x = new.add("Cast", name, to=TensorProto.FLOAT)
     if shape[0] != count:
         x = new.add("Transpose", x, perm=[0, 3, 1, 2])
-    new.add("Mul", new.add("Add", x, np.array(-float(none))), np.array(1 / (full - none)))
+    x = new.add("Add", x, np.array(-float(none)))
+    new.add("Mul", x, np.array(1 / (full - none)))
     new.name_last(_OUTPUT)
     graph.node.extend(new.nodes)
     graph.initializer.extend(new.constants)
@@ -177,7 +198,8 @@ def _try_out(model: onnx.ModelProto, geometry: Geometry, source: Path) -> None:
     first, second = _run(model, shape, source, times=2)
     if first.shape[1:] != tuple(side // geometry.downscale for side in shape):
         raise ModelError(f"The output of {source} does not grow with its input.\nGive its size in the card.")
-    if not (np.abs(first - 0.5) <= 1).mean() > 0.8 or not np.isfinite(first).all():
+    plausible_share = (np.abs(first - 0.5) <= 1).mean()
+    if plausible_share <= _LEAST_PLAUSIBLE_SHARE or not np.isfinite(first).all():
         raise ModelError(
             f"On generated tissue {source} gives {first.min():.3g} to {first.max():.3g} of its full scale.\n"
             "Correct input_range, mean, std and output_range in the card."
@@ -186,11 +208,10 @@ def _try_out(model: onnx.ModelProto, geometry: Geometry, source: Path) -> None:
         raise ModelError(f"{source} gives a different stain each time.\nExport it without dropout or noise.")
 
 
-def _run(
-    model: onnx.ModelProto, shape: tuple[int, ...], source: Path, times: int = 1
-) -> list[np.typing.NDArray[np.float32]]:
+def _run(model: onnx.ModelProto, shape: tuple[int, ...], source: Path, times: int = 1) -> list[NDArray[np.float32]]:
     try:
-        return run_float32(model, [generate_section(*shape[::-1], seed=1).rgb] * times)
+        height, width = shape
+        return run_float32(model, [generate_section(width, height, seed=1).rgb] * times)
     except Exception as error:  # ONNX Runtime's errors share no other base.
         raise ModelError(
             f"{source} fails on {shape[0]} × {shape[1]} px: {error}\nGive the size or size_step it needs in the card."

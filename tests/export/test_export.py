@@ -116,12 +116,7 @@ def test_a_bad_card_is_named(model, tmp_path, change, message):
 def test_other_files_are_not_models(model, checkpoint_path, tmp_path):
     (tmp_path / "cut.onnx").write_bytes(model.path.read_bytes()[:100_000])
     (tmp_path / "empty.onnx").touch()
-    for path in (
-        checkpoint_path,
-        tmp_path / "cut.onnx",
-        tmp_path / "empty.onnx",
-        tmp_path / "absent.onnx",
-        tmp_path,
-    ):
+    not_models = [tmp_path / name for name in ("cut.onnx", "empty.onnx", "absent.onnx")]
+    for path in (checkpoint_path, *not_models, tmp_path):
         with pytest.raises(ModelError, match="mvs-export"):
             multivstain.load_model(path)

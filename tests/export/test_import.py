@@ -81,7 +81,10 @@ def test_a_baseline_whose_deeper_blocks_lack_the_image_is_imported(theirs):
     ],
 )
 def test_a_configuration_that_does_not_fit_is_named(theirs, changes, message):
-    configure(theirs, **changes) if changes else (theirs / "config.json").unlink()
+    if changes:
+        configure(theirs, **changes)
+    else:
+        (theirs / "config.json").unlink()
     with pytest.raises(MvsError, match=message):
         export(theirs / "checkpoint.pt", theirs / "m.onnx")
 
@@ -97,20 +100,20 @@ def test_no_pickle_runs_code(theirs):
     assert not (theirs / "ran").exists()
 
 
-def foreign(folder, card=CARD, *, size="free", last=False, dtype=np.float32, opset=13, then=()):
+def foreign(folder, card=CARD, *, size="free", channels_last=False, dtype=np.float32, opset=13, then=()):
     """A 3 × 3 mean with zero padding, which shows at a window's edge, of two mixtures of the colours."""
     weights = numpy_helper.from_array((MIXING[..., None, None] * np.full((3, 3), 1 / 9)).astype(dtype), "w")
-    steps = [("Transpose", {"perm": [0, 3, 1, 2]})] * last + [("Conv", {"pads": [1] * 4}), *then]
-    steps += [("Transpose", {"perm": [0, 2, 3, 1]})] * last
-    nodes = [
-        helper.make_node(operator, [f"v{i}", *["w"] * (operator == "Conv")], [f"v{i + 1}"], **attributes)
-        for i, (operator, attributes) in enumerate(steps)
-    ]
+    steps = [("Conv", {"pads": [1] * 4}), *then]
+    if channels_last:
+        steps = [("Transpose", {"perm": [0, 3, 1, 2]}), *steps, ("Transpose", {"perm": [0, 2, 3, 1]})]
+    nodes = []
+    for index, (operator, attributes) in enumerate(steps):
+        inputs = [f"v{index}", "w"] if operator == "Conv" else [f"v{index}"]
+        nodes.append(helper.make_node(operator, inputs, [f"v{index + 1}"], **attributes))
     kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    image = helper.make_tensor_value_info("v0", kind, ["n", size, size, 3] if last else ["n", 3, size, size])
-    graph = helper.make_graph(
-        nodes, "g", [image], [helper.make_tensor_value_info(f"v{len(nodes)}", kind, list("abcd"))], [weights]
-    )
+    image = helper.make_tensor_value_info("v0", kind, ["n", size, size, 3] if channels_last else ["n", 3, size, size])
+    output = helper.make_tensor_value_info(f"v{len(nodes)}", kind, list("abcd"))
+    graph = helper.make_graph(nodes, "g", [image], [output], [weights])
     onnx.save(helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", opset)]), folder / "f.onnx")
     (folder / "card.toml").write_text(card)
     return multivstain.load_model(export(folder / "f.onnx", folder / "m.onnx", card=folder / "card.toml").model)
@@ -120,7 +123,9 @@ def as_the_formula_says(inputs):
     return (ndimage.uniform_filter(np.einsum("mc,hwc->mhw", MIXING, inputs), (1, 3, 3), mode="mirror") + 2) / 4
 
 
-@pytest.mark.parametrize("options", [{}, {"size": 224, "opset": 9}, {"size": 300, "last": True, "dtype": np.float16}])
+@pytest.mark.parametrize(
+    "options", [{}, {"size": 224, "opset": 9}, {"size": 300, "channels_last": True, "dtype": np.float16}]
+)
 def test_a_wrapped_model_is_blended_to_its_own_formula(section, slide, tmp_path, options):
     model = foreign(tmp_path, **options)
     expected = as_the_formula_says(section.rgb / 127.5 - 1)
@@ -133,11 +138,8 @@ def test_a_wrapped_model_is_blended_to_its_own_formula(section, slide, tmp_path,
 
 def test_tensorrt_builds_a_wrapped_model_of_fixed_size(tensorrt, tmp_path):
     foreign(tmp_path, size=224)
-    assert (
-        export(tmp_path / "f.onnx", tmp_path / "e.onnx", card=tmp_path / "card.toml", tensorrt=True)
-        .engine.stat()
-        .st_size
-    )
+    result = export(tmp_path / "f.onnx", tmp_path / "e.onnx", card=tmp_path / "card.toml", tensorrt=True)
+    assert result.engine.stat().st_size
 
 
 def test_the_card_sets_normalisation_colour_order_size_and_output_scale(section, tmp_path):
