@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _ENCODING = {"jpeg": [cv2.IMWRITE_JPEG_QUALITY, 80], "png": [cv2.IMWRITE_PNG_COMPRESSION, 4]}
+# OpenCV takes blue, green, red and then alpha.
+_OPENCV_ORDER = [2, 1, 0, 3]
 
 
 def render(path: Path, template: str, **values: Any) -> None:
@@ -18,9 +20,11 @@ def render(path: Path, template: str, **values: Any) -> None:
 
 
 def as_address(image: NDArray[np.uint8], kind: str = "png") -> str:
-    """Of a grey, RGB or RGBA picture."""
-    pixels = image if image.ndim == 2 else image[..., [2, 1, 0, 3][: image.shape[2]]]
-    return embedded(cv2.imencode(f".{kind}", pixels, _ENCODING[kind])[1].tobytes(), kind)
+    """A grey, RGB or RGBA picture as an address that holds the whole file."""
+    if image.ndim == 3:
+        image = image[..., _OPENCV_ORDER[: image.shape[2]]]
+    _, encoded = cv2.imencode(f".{kind}", image, _ENCODING[kind])
+    return embedded(encoded.tobytes(), kind)
 
 
 def embedded(file: bytes, kind: str) -> str:

@@ -1,6 +1,6 @@
 """Comparing predicted and true markers pixel by pixel, pooled over any number of images."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,47 +12,57 @@ _LEAST_VARIANCE = 1e-12
 
 @dataclass(frozen=True)
 class PixelSums:
-    """For each marker, the sums of 1, x, y, x², y² and xy, where x is predicted and y is true. Images add up."""
+    """Sums over pixels, with one value for each marker. Those of several images add up."""
 
-    sums: Floats
+    count: Floats
+    predicted: Floats
+    true: Floats
+    predicted_squares: Floats
+    true_squares: Floats
+    products: Floats
 
     @classmethod
     def none(cls) -> "PixelSums":
-        return cls(np.zeros((6, 1)))
+        """The sums of no pixels, to which those of any number of markers can be added."""
+        return cls(*np.zeros((len(fields(cls)), 1)))
 
     @classmethod
     def of(cls, predicted: NDArray[np.floating], true: NDArray[np.floating]) -> "PixelSums":
-        """Both are markers × height × width."""
-
-        def of_marker(x: Floats, y: Floats) -> list[float]:
-            return [len(x), x.sum(), y.sum(), float(x @ x), float(y @ y), float(x @ y)]
-
-        planes = ((plane.astype(np.float64).ravel() for plane in pair) for pair in zip(predicted, true, strict=True))
-        return cls(np.array([of_marker(*pair) for pair in planes]).T)
+        """The first axis of both is the marker."""
+        by_marker = []
+        for predicted_plane, true_plane in zip(predicted, true, strict=True):
+            x = predicted_plane.astype(np.float64).ravel()
+            y = true_plane.astype(np.float64).ravel()
+            by_marker.append([len(x), x.sum(), y.sum(), x @ x, y @ y, x @ y])
+        return cls(*np.transpose(by_marker))
 
     def __add__(self, other: "PixelSums") -> "PixelSums":
-        return PixelSums(self.sums + other.sums)
+        return PixelSums(**{name: own + getattr(other, name) for name, own in vars(self).items()})
 
     @property
     def predicted_varies(self) -> NDArray[np.bool_]:
-        return self._moments[0] > _LEAST_VARIANCE
+        return self._predicted_variance > _LEAST_VARIANCE
 
     @property
     def true_varies(self) -> NDArray[np.bool_]:
-        return self._moments[1] > _LEAST_VARIANCE
+        return self._true_variance > _LEAST_VARIANCE
 
     @property
     def pearson(self) -> Floats:
         """NaN where either image is constant."""
-        xx, yy, xy = self._moments
-        return xy / np.sqrt(np.where(self.predicted_varies & self.true_varies, xx * yy, np.nan))
+        covariance = self.products / self.count - (self.predicted / self.count) * (self.true / self.count)
+        both_vary = self.predicted_varies & self.true_varies
+        return covariance / np.sqrt(np.where(both_vary, self._predicted_variance * self._true_variance, np.nan))
 
     @property
     def mse(self) -> Floats:
-        count, _, _, xx, yy, xy = self.sums
-        return np.asarray(((xx - 2 * xy + yy) / count).clip(min=0))
+        squared_error = self.predicted_squares - 2 * self.products + self.true_squares
+        return np.asarray((squared_error / self.count).clip(min=0))
 
     @property
-    def _moments(self) -> tuple[Floats, Floats, Floats]:
-        x, y, xx, yy, xy = self.sums[1:] / self.sums[0]
-        return xx - x * x, yy - y * y, xy - x * y
+    def _predicted_variance(self) -> Floats:
+        return self.predicted_squares / self.count - np.square(self.predicted / self.count)
+
+    @property
+    def _true_variance(self) -> Floats:
+        return self.true_squares / self.count - np.square(self.true / self.count)

@@ -30,10 +30,16 @@ BLANK = "blank baseline"
 _TIFF_SUFFIXES = (".ome.tiff", ".ome.tif", ".tiff", ".tif")
 # Four numbers a marker are fitted, so this much H&E is plenty.
 _FITTED_BYTES = 5e8
+# Those numbers weigh three absorbances and a constant.
+_COLOUR_TERMS = 4
+# A prediction in floats may overshoot 1 a little. One that passes this is on another scale.
+_LARGEST_FLOAT = 2
+_ASPECT_TOLERANCE = 0.02
 
 
 class Stainer(Protocol):
-    def has(self, pair: Pair) -> bool: ...
+    def has(self, pair: Pair) -> bool:
+        """Whether it can stain this pair."""
 
     def stain(self, pair: Pair, images: PairImages, markers: Sequence[Marker]) -> Planes:
         """Like `images.protein`: these markers, on their scale, and of that size."""
@@ -53,7 +59,8 @@ class ModelStainer:
 
     def stain(self, pair: Pair, images: PairImages, markers: Sequence[Marker]) -> Planes:
         he = images.scanned
-        if (colour := self.model.card.colour) != pair.colour:
+        colour = self.model.card.colour
+        if colour != pair.colour:
             he = ArrayRaster(read_rgb(pair.he, colour), he.mpp)
         return self.predict(he, markers, images.protein.shape[1:])
 
@@ -62,12 +69,16 @@ class ModelStainer:
         mpp = he.mpp[0]
         planes = self.model.predict(he.pixels, mpp, backend=self.backend)
         rows = [self.row_of(marker) for marker in markers]
-        width, height = (side * self.model.output_mpp(mpp) / PROTEIN_MPP for side in planes.shape[:0:-1])
-        fitted = resized(planes[rows], (max(round(width), shape[1]), max(round(height), shape[0])))
-        scales = zip(fitted[:, : shape[0], : shape[1]], rows, markers, strict=True)
-        return np.stack([rescaled(plane, self.model.card.markers[row], marker) for plane, row, marker in scales])
+        height, width = shape
+        output_mpp = self.model.output_mpp(mpp)
+        whole_height, whole_width = (round(side * output_mpp / PROTEIN_MPP) for side in planes.shape[1:])
+        whole = resized(planes[rows], (max(whole_width, width), max(whole_height, height)))
+        cropped = whole[:, :height, :width]
+        own_markers = [self.model.card.markers[row] for row in rows]
+        return np.stack(list(map(rescaled, cropped, own_markers, markers)))
 
     def row_of(self, marker: Marker) -> int:
+        """Its position in the model, which must have it."""
         row = position_of(marker.name, self.markers)
         assert row is not None
         return row
@@ -91,22 +102,24 @@ class FolderStainer:
     def markers(self) -> list[str]:
         if not self._files:
             raise MvsError(f"{self.folder} holds no OME-TIFF.\nGive a folder with one prediction for each pair.")
-        return read_multiplex(next(iter(self._files.values()))).names
+        first = next(iter(self._files.values()))
+        return read_multiplex(first).names
 
     def has(self, pair: Pair) -> bool:
         return self._file_of(pair) is not None
 
     def stain(self, pair: Pair, images: PairImages, markers: Sequence[Marker]) -> Planes:
-        if (path := self._file_of(pair)) is None:
+        path = self._file_of(pair)
+        if path is None:
             raise MvsError(f"{self.folder} has no prediction for {pair.he.name}.\nAdd {_stem(pair.he)}.ome.tif.")
         planes = in_order(read_multiplex(path), [marker.name for marker in markers], path)
-        values = np.asarray(planes / np.float32(FULL_SCALE.get(planes.dtype.name, 1)), np.float32)
-        if planes.dtype.name not in ("uint8", "uint16") and (planes.dtype.kind != "f" or np.abs(values).max() > 2):
-            raise MvsError(f"{path} is on an unknown scale.\nSave floats from 0 to 1, or all of uint8 or uint16.")
+        values = _from_0_to_1(planes, path)
         width, height = (max(1, round(um / PROTEIN_MPP)) for um in images.field_um)
-        if not math.isclose(values.shape[2] / values.shape[1], width / height, rel_tol=0.02 + 1 / min(width, height)):
+        aspect = values.shape[2] / values.shape[1]
+        if not math.isclose(aspect, width / height, rel_tol=_ASPECT_TOLERANCE + 1 / min(width, height)):
             raise MvsError(f"{path} has another shape than {pair.he}.\nGive a prediction of that whole image.")
-        return resized(values, (width, height))[:, : images.protein.shape[1], : images.protein.shape[2]].clip(0, 1)
+        _, true_height, true_width = images.protein.shape
+        return resized(values, (width, height))[:, :true_height, :true_width].clip(0, 1)
 
     @cached_property
     def _files(self) -> dict[str, Path]:
@@ -117,6 +130,15 @@ class FolderStainer:
         return self._files.get(_stem(pair.he)) or self._files.get(_stem(pair.protein))
 
 
+def _from_0_to_1(planes: NDArray[np.number], path: Path) -> Planes:
+    values = np.asarray(planes / np.float32(FULL_SCALE.get(planes.dtype.name, 1)), np.float32)
+    if planes.dtype.name in ("uint8", "uint16"):
+        return values
+    if planes.dtype.kind != "f" or np.abs(values).max() > _LARGEST_FLOAT:
+        raise MvsError(f"{path} is on an unknown scale.\nSave floats from 0 to 1, or all of uint8 or uint16.")
+    return values
+
+
 def _stem(path: Path) -> str:
     return bare_name(path).casefold()
 
@@ -125,24 +147,33 @@ class ColourStainer:
     """Least squares from a pixel's absorbances to its markers. What this can do needs no network."""
 
     def __init__(self, pairs: Sequence[Pair], markers: Sequence[Marker]) -> None:
-        every = math.ceil(sum(pair.he.stat().st_size for pair in pairs) / _FITTED_BYTES)
-        products = np.zeros((4, 4 + len(markers)))
-        for pair in pairs[::every]:
+        total_bytes = sum(pair.he.stat().st_size for pair in pairs)
+        step = math.ceil(total_bytes / _FITTED_BYTES)
+        # The two sides of the normal equations, which add up over images.
+        terms_by_terms = np.zeros((_COLOUR_TERMS, _COLOUR_TERMS))
+        terms_by_markers = np.zeros((_COLOUR_TERMS, len(markers)))
+        for pair in pairs[::step]:
             images = read_pair(pair, markers)
-            colours = self._colours(images).astype(np.float64)
-            products += colours @ np.vstack([colours, images.protein.reshape(len(markers), -1)]).T
-        self._weights = np.linalg.lstsq(products[:, :4], products[:, 4:])[0].T.astype(np.float32)
+            terms = self._terms(images).astype(np.float64)
+            terms_by_terms += terms @ terms.T
+            terms_by_markers += terms @ images.protein.reshape(len(markers), -1).T
+        solution, *_ = np.linalg.lstsq(terms_by_terms, terms_by_markers)
+        self._weights = solution.T.astype(np.float32)
 
     def has(self, pair: Pair) -> bool:
         return True
 
     def stain(self, pair: Pair, images: PairImages, markers: Sequence[Marker]) -> Planes:
-        return np.asarray(self._weights @ self._colours(images), np.float32).reshape(images.protein.shape).clip(0, 1)
+        values = np.asarray(self._weights @ self._terms(images), np.float32)
+        return values.reshape(images.protein.shape).clip(0, 1)
 
     @staticmethod
-    def _colours(images: PairImages) -> Planes:
-        small = np.asarray(cv2.resize(images.he, images.protein.shape[:0:-1], interpolation=cv2.INTER_AREA), np.uint8)
-        return np.vstack([absorbance(small).reshape(-1, 3).T, np.ones(small[..., 0].size, np.float32)])
+    def _terms(images: PairImages) -> Planes:
+        """Three absorbances and a 1 for each pixel of the protein image, as terms × pixels."""
+        _, height, width = images.protein.shape
+        small = np.asarray(cv2.resize(images.he, (width, height), interpolation=cv2.INTER_AREA), np.uint8)
+        absorbances = absorbance(small).reshape(-1, 3).T
+        return np.vstack([absorbances, np.ones(height * width, np.float32)])
 
 
 class BlankStainer:

@@ -1,6 +1,7 @@
 """What a pair really holds: its images, and its cells as each of the two sections shows them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,7 +21,10 @@ from multivstain.slides.pair_images import PROTEIN_MPP, PairImages, Planes, in_o
 
 @dataclass(frozen=True)
 class Truth:
-    """`real` cells are those of the protein image, and `virtual` ones those of the H&E. `source` says whence."""
+    """`real` cells are those of the protein image, and `virtual` ones those of the H&E.
+
+    `source` says in words where the real cells were found.
+    """
 
     pair: Pair
     images: PairImages
@@ -35,6 +39,7 @@ class Truth:
 
     @cached_property
     def means(self) -> Means:
+        """The true markers over the real cells."""
         return self.over_real_cells(self.images.protein)
 
     def over_real_cells(self, planes: Planes) -> Means:
@@ -45,20 +50,71 @@ class Truth:
         return disc_means(planes, self.virtual, PROTEIN_MPP)
 
 
-def read_truth(pair: Pair, markers: Sequence[Marker], nuclear: Sequence[str] | None) -> Truth:
+def read_truths(pairs: Sequence[Pair], markers: Sequence[Marker], nuclear: Sequence[str] | None) -> Iterator[Truth]:
+    """Each is read while the one before is in use."""
+    with ThreadPoolExecutor(1) as reader:
+        previous = None
+        for pair in pairs:
+            upcoming = reader.submit(_read_truth, pair, markers, nuclear)
+            if previous:
+                yield previous.result()
+            previous = upcoming
+        if previous:
+            yield previous.result()
+
+
+def _read_truth(pair: Pair, markers: Sequence[Marker], nuclear: Sequence[str] | None) -> Truth:
     images = read_pair(pair, markers)
-    height, width = images.protein.shape[1:]
-    given = pair.file("nuclei")
-    virtual = read_centres(given, images.scanned.extent, images.scanned.mpp) if given else nuclei_in_he(images.scanned)
-    virtual = virtual[(virtual < np.array([width, height]) * PROTEIN_MPP).all(axis=1)]
-    size = max(width, round(images.field_um[0] / PROTEIN_MPP)), max(height, round(images.field_um[1] / PROTEIN_MPP))
-    if mask := pair.file("mask"):
-        whole = read_labels(mask, size[0] / size[1]).astype(np.int32)
-        labels = np.asarray(cv2.resize(whole, size, interpolation=cv2.INTER_NEAREST_EXACT)[:height, :width], np.int32)
-        return Truth(pair, images, mask_centres(labels, (PROTEIN_MPP,) * 2), virtual, labels, "the masks")
-    path = pair.protein if nuclear else pair.file("nuclear") or pair.protein
+    virtual = _virtual_cells(pair, images)
+    labels = _labels(pair, images)
+    if labels is not None:
+        real = mask_centres(labels, (PROTEIN_MPP, PROTEIN_MPP))
+        source = "the masks"
+    elif (plane := _nuclear_plane(pair, images, nuclear)) is not None:
+        real = nuclei_in_channel(plane, PROTEIN_MPP)
+        source = "the nuclear channel"
+    else:
+        real = virtual
+        source = "the H&E, for want of masks and a nuclear channel"
+    return Truth(pair, images, real, virtual, labels, source)
+
+
+def _virtual_cells(pair: Pair, images: PairImages) -> Points:
+    """The nuclei of the H&E that lie inside the protein image."""
+    he = images.scanned
+    path = pair.file("nuclei")
+    centres_um = read_centres(path, he.extent, he.mpp) if path else nuclei_in_he(he)
+    _, height, width = images.protein.shape
+    inside = (centres_um < np.array([width, height]) * PROTEIN_MPP).all(axis=1)
+    return np.asarray(centres_um[inside])
+
+
+def _labels(pair: Pair, images: PairImages) -> Labels | None:
+    """The user's masks, on the pixels of the protein image."""
+    path = pair.file("mask")
+    if not path:
+        return None
+    _, height, width = images.protein.shape
+    field_width, field_height = _field_size(images)
+    labels = read_labels(path, field_width / field_height).astype(np.int32)
+    whole = cv2.resize(labels, (field_width, field_height), interpolation=cv2.INTER_NEAREST_EXACT)
+    return np.asarray(whole[:height, :width], np.int32)
+
+
+def _nuclear_plane(pair: Pair, images: PairImages, chosen: Sequence[str] | None) -> Planes | None:
+    """The sum of the chosen channels, or else of those whose names are nuclear."""
+    path = pair.protein if chosen else (pair.file("nuclear") or pair.protein)
     multiplex = read_multiplex(path)
-    if not (names := nuclear or list(filter(is_nuclear, multiplex.names))):
-        return Truth(pair, images, virtual, virtual, None, "the H&E, for want of masks and a nuclear channel")
-    plane = resized(in_order(multiplex, names, path).sum(axis=0, dtype=np.float32)[None], size)[0, :height, :width]
-    return Truth(pair, images, nuclei_in_channel(plane, PROTEIN_MPP), virtual, None, "the nuclear channel")
+    names = chosen or [name for name in multiplex.names if is_nuclear(name)]
+    if not names:
+        return None
+    _, height, width = images.protein.shape
+    plane = in_order(multiplex, names, path).sum(axis=0, dtype=np.float32)
+    return resized(plane[None], _field_size(images))[0, :height, :width]
+
+
+def _field_size(images: PairImages) -> tuple[int, int]:
+    """The width and height of the pair's whole field, of which the protein image may have lost a last pixel."""
+    _, height, width = images.protein.shape
+    width_um, height_um = images.field_um
+    return max(width, round(width_um / PROTEIN_MPP)), max(height, round(height_um / PROTEIN_MPP))

@@ -10,18 +10,17 @@ from tempfile import TemporaryDirectory
 import cv2
 import msgspec
 import numpy as np
-import shapely
 from numpy.typing import NDArray
 
-from multivstain.analysis.evaluation.lab_shift import FIELD_UM
 from multivstain.analysis.predictors import ModelStainer
 from multivstain.errors import MvsError
 from multivstain.files import PathLike, bare_name
 from multivstain.geometry import Rect
+from multivstain.markers import position_of
 from multivstain.runtime.staining import stain
 from multivstain.slides.output.reader import Stained, open_stained
-from multivstain.slides.raster import ArrayRaster, Rgb, read
-from multivstain.slides.regions.annotations import IGNORE, Annotation, class_name, joined, read_annotations
+from multivstain.slides.raster import Rgb, read
+from multivstain.slides.regions.annotations import Annotation, class_name, joined, read_annotations
 from multivstain.slides.regions.outline import Outline
 from multivstain.slides.resample import from_pyramid
 from multivstain.slides.slide import Slide
@@ -71,34 +70,56 @@ class Leak:
 
 
 @dataclass(frozen=True)
-class SlideScore:
-    """`he` and `planes` are small pictures of the annotated part, and `um` is their width."""
+class Pictures:
+    """Small pictures of the annotated part of a slide. `planes` is by marker."""
 
-    slide: AnnotatedSlide
-    leaks: list[Leak]
     he: Rgb
     planes: dict[str, NDArray[np.uint8]]
-    um: float
+    width_um: float
+
+
+@dataclass(frozen=True)
+class SlideScore:
+    slide: AnnotatedSlide
+    leaks: list[Leak]
+    pictures: Pictures
+
+
+@dataclass(frozen=True)
+class _ClassSums:
+    """Each marker's sum over the stained pixels of one class of annotation, and the number of those pixels."""
+
+    totals: NDArray[np.float64]
+    pixel_count: int
 
 
 def read_expectations(path: Path, markers: Sequence[str]) -> dict[str, Expectation]:
     """By marker, as the model spells it."""
-    spelt = {plain_name(name): name for name in markers}
     found = {}
     for key, fields in read_toml(path).items():
-        if key not in spelt:
+        position = position_of(key, markers)
+        if position is None:
             raise MvsError(f"{path} names {key}, which the model lacks.\nChoose from {', '.join(markers)}.")
-        if not isinstance(fields, dict):
-            raise MvsError(f"{path} does not say where {spelt[key]} is present and absent.\nWrite it as:\n{EXAMPLE}")
-        listed = {name: [v] if isinstance(v, str) else v for name, v in plain_keys(fields, path).items()}
-        said = as_struct(listed, Expectation, source=f"{path}, marker {spelt[key]}")
-        present, absent = (list(dict.fromkeys(map(class_name, names))) for names in (said.present, said.absent))
-        if not present or not absent or set(present) & set(absent):
-            raise MvsError(f"{path}: {spelt[key]} needs classes on both sides, and none on both.\nWrite:\n{EXAMPLE}")
-        found[spelt[key]] = Expectation(present, absent)
+        marker = markers[position]
+        if marker in found:
+            raise MvsError(f"{path} names {marker} twice, in different spellings.\nRemove one.")
+        found[marker] = _expectation(fields, marker, path)
     if not found:
         raise MvsError(f"{path} names no marker.\nWrite it as:\n{EXAMPLE}")
     return found
+
+
+def _expectation(fields: object, marker: str, path: Path) -> Expectation:
+    if not isinstance(fields, dict):
+        raise MvsError(f"{path} does not say where {marker} is present and absent.\nWrite it as:\n{EXAMPLE}")
+    # One class may be written without brackets.
+    lists = {side: [value] if isinstance(value, str) else value for side, value in plain_keys(fields, path).items()}
+    written = as_struct(lists, Expectation, source=f"{path}, marker {marker}")
+    present = list(dict.fromkeys(map(class_name, written.present)))
+    absent = list(dict.fromkeys(map(class_name, written.absent)))
+    if not present or not absent or set(present) & set(absent):
+        raise MvsError(f"{path}: {marker} needs classes on both sides, and none on both.\nWrite:\n{EXAMPLE}")
+    return Expectation(present, absent)
 
 
 def list_annotated(given: Sequence[PathLike], annotations: PathLike | None) -> list[AnnotatedSlide]:
@@ -123,44 +144,34 @@ def check_classes(slides: Sequence[AnnotatedSlide], expected: Mapping[str, Expec
     drawn = {each.kind for slide in slides for each in read_annotations(slide.annotations)}
     wanted = {kind for each in expected.values() for kind in (*each.present, *each.absent)}
     if missing := sorted(wanted - drawn):
-        raise MvsError(
-            f"No annotation has the class {', '.join(missing)}.\n"
-            f"Draw one, or choose from {', '.join(sorted(drawn - {''})) or 'none: no annotation has a class'}."
-        )
+        choices = ", ".join(sorted(drawn - {""})) or "none: no annotation has a class"
+        raise MvsError(f"No annotation has the class {', '.join(missing)}.\nDraw one, or choose from {choices}.")
 
 
 def score_slide(slide: AnnotatedSlide, stainer: ModelStainer, expected: Mapping[str, Expectation]) -> SlideScore:
     """The annotated regions are stained as `mvs-run` would."""
     model = stainer.model
+    backend = stainer.backend
     drawn = read_annotations(slide.annotations)
     with Slide(slide.he, mpp=slide.mpp, colour=model.card.colour) as he, TemporaryDirectory() as scratch:
         if he.fingerprint() in model.card.training.slide_hashes:
             raise MvsError(f"{model.path.name} was taught on {slide.he}, which would flatter it.\nScore other slides.")
-        options = {"mpp": slide.mpp, "roi": slide.annotations, "dtype": "uint16", "backend": stainer.backend}
-        with open_stained(stain(slide.he, model, scratch, **options)) as stained:  # type: ignore[arg-type]
-            scale = he.mpp[0] / stained.metadata.mpp[0], he.mpp[1] / stained.metadata.mpp[1]
-            sums = {kind: _sums(stained, outline.scaled(*scale)) for kind, outline in _by_class(drawn).items()}
+        path = stain(slide.he, model, scratch, mpp=slide.mpp, roi=slide.annotations, dtype="uint16", backend=backend)
+        with open_stained(path) as stained:
+            scale_x = he.mpp[0] / stained.metadata.mpp[0]
+            scale_y = he.mpp[1] / stained.metadata.mpp[1]
+            outlines = _by_class(drawn)
+            sums = {kind: _sums(stained, outline.scaled(scale_x, scale_y)) for kind, outline in outlines.items()}
             leaks = list(_leaks(sums, stained.markers, expected))
-            return SlideScore(slide, leaks, *_pictures(he, stained, list(expected)))
-
-
-def fields_of(slide: AnnotatedSlide, stainer: ModelStainer, count: int) -> Iterator[ArrayRaster]:
-    """Squares of H&E, around annotations from all through the file."""
-    drawn = [each for each in read_annotations(slide.annotations) if each.kind != IGNORE]
-    with Slide(slide.he, mpp=slide.mpp, colour=stainer.model.card.colour) as he:
-        finest = he.levels[0]
-        reach = round(FIELD_UM / 2 / he.mpp[0])
-        for each in drawn[:: math.ceil(len(drawn) / count)]:
-            x, y = map(int, shapely.get_coordinates(each.shape.representative_point())[0])
-            if square := Rect(x, y, x, y).grown(reach, reach) & finest.extent:
-                yield ArrayRaster(read(finest, square), finest.mpp)
+            return SlideScore(slide, leaks, _pictures(he, stained, list(expected)))
 
 
 def worst_leaks(scores: Sequence[SlideScore]) -> dict[tuple[str, str], float]:
     """By marker and metric: the highest on any slide, since a mean would hide the lab on which a model fails."""
     shares = defaultdict(list)
-    for leak in (leak for score in scores for leak in score.leaks):
-        shares[leak.marker, leak.metric].append(leak.share)
+    for score in scores:
+        for leak in score.leaks:
+            shares[leak.marker, leak.metric].append(leak.share)
     return {key: max(values) for key, values in shares.items() if not np.isnan(values).any()}
 
 
@@ -169,43 +180,57 @@ def _by_class(drawn: Sequence[Annotation]) -> dict[str, Outline]:
     return {kind: Outline(joined(each for each in drawn if each.kind == kind)) for kind in kinds}
 
 
-def _sums(stained: Stained, outline: Outline) -> NDArray[np.float64]:
-    """Of each marker over the stained pixels inside, and last their number."""
+def _sums(stained: Stained, outline: Outline) -> _ClassSums:
     mask = stained.mask
-    sums = np.zeros(len(stained.markers) + 1)
+    totals = np.zeros(len(stained.markers))
+    pixel_count = 0
     reach = outline.reach() & mask.extent
-    for block in (cell & reach for cell in reach.squares(_BLOCK)) if reach else ():
-        if mask.touched_by(block).any() and (inside := outline.flags(block) & mask.pixels(block)).any():
-            planes = (stained.read(block, channel) for channel in range(len(stained.markers)))
-            sums += [*(plane[inside].sum() / stained.display_range[1] for plane in planes), inside.sum()]
-    return sums
+    blocks = [square & reach for square in reach.squares(_BLOCK)] if reach else []
+    for block in blocks:
+        if not mask.touched_by(block).any():
+            continue
+        inside = outline.flags(block) & mask.pixels(block)
+        if not inside.any():
+            continue
+        pixel_count += int(inside.sum())
+        for channel in range(len(totals)):
+            totals[channel] += stained.read(block, channel)[inside].sum() / stained.display_range[1]
+    return _ClassSums(totals, pixel_count)
 
 
 def _leaks(
-    sums: Mapping[str, NDArray[np.float64]], markers: Sequence[str], expected: Mapping[str, Expectation]
+    sums: Mapping[str, _ClassSums], markers: Sequence[str], expected: Mapping[str, Expectation]
 ) -> Iterator[Leak]:
-    seen = {kind: each for kind, each in sums.items() if each[-1]}
+    """Only classes that hold tissue on this slide count."""
+    seen = {kind: of_class for kind, of_class in sums.items() if of_class.pixel_count}
     for marker, where in expected.items():
-        if not (present := [seen[kind] for kind in where.present if kind in seen]):
+        present = [seen[kind] for kind in where.present if kind in seen]
+        if not present:
             continue
         row = markers.index(marker)
-        total = np.sum(present, axis=0)
-        for kind in (kind for kind in where.absent if kind in seen):
-            yield Leak(marker, kind, float(seen[kind][row] / seen[kind][-1]), float(total[row] / total[-1]))
+        for kind in where.absent:
+            if kind in seen:
+                yield Leak(marker, kind, absent=_mean([seen[kind]], row), present=_mean(present, row))
 
 
-def _pictures(he: Slide, stained: Stained, markers: Sequence[str]) -> tuple[Rgb, dict[str, NDArray[np.uint8]], float]:
+def _mean(classes: Sequence[_ClassSums], row: int) -> float:
+    total = sum(of_class.totals[row] for of_class in classes)
+    pixel_count = sum(of_class.pixel_count for of_class in classes)
+    return float(total / pixel_count)
+
+
+def _pictures(he: Slide, stained: Stained, markers: Sequence[str]) -> Pictures:
     assert stained.mask.outline is not None
-    whole = stained.mask.outline.reach() & stained.mask.extent
-    level = min(len(stained.levels) - 1, max(0, int(math.log2(max(whole.shape) / _PICTURE_SIDE))))
-    rect = whole.on_grid(2**level) & Rect.sized(*stained.levels[level].shape[:0:-1])
-    mpp = stained.metadata.mpp[0] * 2**level, stained.metadata.mpp[1] * 2**level
-    small = from_pyramid(he.levels, mpp)
+    annotated = stained.mask.outline.reach() & stained.mask.extent
+    halvings = int(math.log2(max(annotated.shape) / _PICTURE_SIDE))
+    level = min(max(0, halvings), len(stained.levels) - 1)
+    _, level_height, level_width = stained.levels[level].shape
+    rect = annotated.on_grid(2**level) & Rect.sized(level_width, level_height)
     gain = 255 / stained.display_range[1]
-    planes = {
-        name: np.asarray(
-            cv2.convertScaleAbs(stained.read(rect, stained.markers.index(name), level), alpha=gain), np.uint8
-        )
-        for name in markers
-    }
-    return read(small, rect & small.extent), planes, rect.width * mpp[0]
+    planes = {}
+    for name in markers:
+        plane = stained.read(rect, stained.markers.index(name), level)
+        planes[name] = np.asarray(cv2.convertScaleAbs(plane, alpha=gain), np.uint8)
+    mpp = stained.metadata.mpp[0] * 2**level, stained.metadata.mpp[1] * 2**level
+    small_he = from_pyramid(he.levels, mpp)
+    return Pictures(read(small_he, rect & small_he.extent), planes, width_um=rect.width * mpp[0])

@@ -1,36 +1,33 @@
 """Scoring models, or other tools' predictions, on a split of pairs and on annotated slides."""
 
 import math
+import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from multivstain.analysis.evaluation.fold import Fold, Given
-from multivstain.analysis.evaluation.intervals import Figures, figures_of
-from multivstain.analysis.evaluation.lab_shift import MOST_FIELDS, movement_of
+from multivstain.analysis.evaluation.fold import Fold, Given, read_fold
+from multivstain.analysis.evaluation.intervals import Figures
+from multivstain.analysis.evaluation.lab_shift import lab_shift
 from multivstain.analysis.evaluation.leaks import (
     EXAMPLE,
     AnnotatedSlide,
     SlideScore,
     check_classes,
-    fields_of,
     list_annotated,
     read_expectations,
     score_slide,
     worst_leaks,
 )
-from multivstain.analysis.evaluation.pair_scores import PairScores, score_pairs
+from multivstain.analysis.evaluation.pair_scores import PairScores, score_pairs, with_shared_markers
 from multivstain.analysis.evaluation.report import write_page
-from multivstain.analysis.evaluation.storing import REAL_THRESHOLD, THRESHOLD, Validation, merged
-from multivstain.analysis.predictors import BLANK, COLOUR, FolderStainer, ModelStainer, rescaled
+from multivstain.analysis.evaluation.storing import store_in_card
+from multivstain.analysis.predictors import BLANK, COLOUR, FolderStainer, ModelStainer
 from multivstain.errors import MvsError, check_choice
 from multivstain.files import PathLike
 from multivstain.pairs import SPLITS
 from multivstain.runtime.model import load_model
-from multivstain.runtime.model_file import store_validation
 from multivstain.staging import staged
 from multivstain.tables import write_table
 
@@ -79,8 +76,8 @@ def evaluate(
     folder = Path(out)
     notes = list[str]()
     check_choice("split", split, [*SPLITS, "all"])
-    paths = [Path(table) for table in tables] if isinstance(tables, list | tuple) else [Path(tables)]  # type: ignore[arg-type]
-    if store and (split == "train" or any(str(model) == "demo" for model in models)):
+    paths = [Path(tables)] if isinstance(tables, str | os.PathLike) else [Path(table) for table in tables]
+    if store and (split == "train" or "demo" in map(str, models)):
         raise MvsError(
             "--store keeps held-out figures, in a model file of your own.\nGive a file, and another --split."
         )
@@ -89,25 +86,24 @@ def evaluate(
     inputs = [*paths, *map(Path, slides)]
     with staged(folder, [_METRICS, _GROUPS, _REGIONS, _LEAKS, _PAGE], overwrite=overwrite, inputs=inputs) as scratch:
         given = _stainers(models, max(1, len(paths)), backend)
-        folds = [Fold(path, split, each, nuclear, notes) for path, each in zip(paths, given, strict=False)]
+        folds = [read_fold(path, split, given[index], nuclear) for index, path in enumerate(paths)]
         on_slides = _score_slides(annotated, given[0], Path(expect), notes) if expect else {}
-        on_pairs = score_pairs(folds, split, by, notes, fid=fid, progress=progress) if folds else PairScores()
-        figures = {name: dict(on_pairs.figures.get(name, {})) for name in (*given[0], *on_pairs.figures)}
+        on_pairs = PairScores()
+        if folds:
+            folds = with_shared_markers(folds, notes)
+            on_pairs = score_pairs(folds, split, by, notes, fid=fid, progress=progress)
+        figures = {name: dict(of_stainer) for name, of_stainer in on_pairs.figures.items()}
         for name, stainer in given[0].items():
             if isinstance(stainer, ModelStainer):
-                figures[name] |= _lab_shift(name, stainer, folds, annotated, on_pairs.markers)
+                figures.setdefault(name, {})
+                figures[name] |= lab_shift(name, stainer, folds, annotated)
                 figures[name] |= worst_leaks(on_slides.get(name, []))
         notes = list(dict.fromkeys(notes))
         _write_tables(scratch, figures, on_pairs, on_slides)
         write_page(scratch / _PAGE, split, on_pairs, on_slides, figures, notes)
-    for index, stainers in enumerate(given if store else ()):
-        for name, stainer in stainers.items():
-            if isinstance(stainer, ModelStainer):
-                notes += _store(name, stainer, folds[index] if folds else None, figures)
-    scores: dict[str, dict[str, dict[str, float]]] = {name: {} for name in figures}
-    for name, each in figures.items():
-        for (marker, metric), value in each.items():
-            scores[name].setdefault(marker, {})[metric] = value
+    if store:
+        notes += _store(given, folds, on_pairs, figures)
+    scores = {name: _by_marker(of_stainer) for name, of_stainer in figures.items()}
     return Evaluated(folder / _METRICS, folder / _PAGE, scores, notes, time.perf_counter() - started)
 
 
@@ -127,24 +123,31 @@ def _check_fit_together(
         raise MvsError("--split, --by and --nuclear would have no effect without a table of pairs.\nLeave them out.")
 
 
-def _stainers(models: Sequence[PathLike], folds: int, backend: str) -> list[Given]:
-    """For each fold, by name. A method is named after its first model, by as much of its path as tells it apart."""
-    if not models or len(models) % folds:
+def _stainers(models: Sequence[PathLike], fold_count: int, backend: str) -> list[Given]:
+    """Those of each fold. `models` holds all of one method's, and then all of the next one's."""
+    if not models or len(models) % fold_count:
         raise MvsError(
-            f"There are {len(models)} models for {folds} tables.\nGive --model once for each table, in order."
+            f"There are {len(models)} models for {fold_count} tables.\nGive --model once for each table, in order."
         )
-    firsts = [Path(model) for model in models[::folds]]
-    names = [path.name if path.is_dir() else path.stem for path in firsts]
-    names = names if len({*names, COLOUR, BLANK, ""}) == len(names) + 3 else [path.as_posix() for path in firsts]
+    names = _method_names([Path(model) for model in models[::fold_count]])
+    loaded = [_load_stainer(model, backend) for model in models]
+    return [dict(zip(names, loaded[fold::fold_count], strict=True)) for fold in range(fold_count)]
+
+
+def _method_names(first_models: Sequence[Path]) -> list[str]:
+    """A method is named after its first model, by the whole path if short names would not tell them apart."""
+    names = [path.name if path.is_dir() else path.stem for path in first_models]
+    if len(set(names)) < len(names) or set(names) & {COLOUR, BLANK, ""}:
+        names = [path.as_posix() for path in first_models]
     if len(set(names)) < len(names):
         raise MvsError("One --model is given twice.\nRemove one.")
-    loaded = [
-        FolderStainer(Path(model))
-        if model != "demo" and Path(model).is_dir()
-        else ModelStainer(load_model(model), backend)
-        for model in models
-    ]
-    return [dict(zip(names, loaded[fold::folds], strict=True)) for fold in range(folds)]
+    return names
+
+
+def _load_stainer(model: PathLike, backend: str) -> ModelStainer | FolderStainer:
+    if model != "demo" and Path(model).is_dir():
+        return FolderStainer(Path(model))
+    return ModelStainer(load_model(model), backend)
 
 
 def _score_slides(
@@ -171,67 +174,69 @@ def _score_slides(
     return scores
 
 
-def _lab_shift(
-    name: str, first: ModelStainer, folds: Sequence[Fold], slides: Sequence[AnnotatedSlide], scored: Sequence[str]
-) -> Figures:
-    """Pooled over each fold's own model and regions, and over the slides."""
-    count = math.ceil(MOST_FIELDS / max(1, len(slides)))
-    movement = movement_of(first, (field for slide in slides for field in fields_of(slide, first, count)))
-    for fold in folds:
-        if isinstance(stainer := fold.given[name], ModelStainer) and stainer.markers == first.markers:
-            movement += movement_of(stainer, fold.fields(stainer.model.card.colour))
-    shifts = dict(zip(map(str.casefold, first.markers), movement.shift, strict=True))
-    markers = scored or first.markers
-    return figures_of({"lab_shift": np.array([shifts[marker.casefold()] for marker in markers])}, markers)
-
-
 def _write_tables(
     folder: Path, figures: Mapping[str, Figures], on_pairs: PairScores, on_slides: Mapping[str, Sequence[SlideScore]]
 ) -> None:
-    tables: dict[str, Sequence[Mapping[str, object]]] = {
-        _METRICS: [line for name, each in figures.items() for line in _lines(name, each)],
+    write_table(folder / _METRICS, _figure_lines(figures))
+    optional = {
         _REGIONS: on_pairs.region_lines,
-        _GROUPS: [
-            {"column": column, "group": group} | line
-            for (column, group), of_group in on_pairs.groups.items()
-            for name, each in of_group.items()
-            for line in _lines(name, each)
-        ],
-        _LEAKS: [
-            {"model": name, "he": score.slide.he.name, "marker": leak.marker, "class": leak.kind}
-            | {"mean_there": leak.absent, "mean_where_present": leak.present, "leak": leak.share}
-            for name, scores in on_slides.items()
-            for score in scores
-            for leak in score.leaks
-        ],
+        _GROUPS: _group_lines(on_pairs),
+        _LEAKS: _leak_lines(on_slides),
     }
-    for name, lines in tables.items():
-        if lines or name == _METRICS:
+    for name, lines in optional.items():
+        if lines:
             write_table(folder / name, lines)
 
 
-def _lines(name: str, figures: Figures) -> list[dict[str, object]]:
-    return [{"model": name, "marker": key[0], "metric": key[1], "value": value} for key, value in figures.items()]
+def _figure_lines(figures: Mapping[str, Figures]) -> list[dict[str, object]]:
+    return [
+        {"model": name, "marker": marker, "metric": metric, "value": value}
+        for name, of_stainer in figures.items()
+        for (marker, metric), value in of_stainer.items()
+    ]
 
 
-def _store(name: str, stainer: ModelStainer, fold: Fold | None, figures: Mapping[str, Figures]) -> list[str]:
-    """Returns a note of what had to go from the card."""
-    card = stainer.model.card
-    new = Validation()
-    spelt = {marker.casefold(): marker for marker in card.marker_names}
-    for prefix, source in (("", name), ("colour_", COLOUR)):
-        for (marker, metric), value in figures.get(source, {}).items():
-            if marker.casefold() in spelt:
-                new.setdefault(prefix + metric, {})[spelt[marker.casefold()]] = value
-    if fold and fold.fits_thresholds:
-        fitted = fold.thresholds[name]
-        for metric, thresholds in ((THRESHOLD, fitted.virtual), (REAL_THRESHOLD, fitted.real)):
-            for real, threshold in zip(fold.markers, thresholds, strict=True):
-                if not np.isnan(threshold):
-                    own = card.markers[stainer.row_of(real)]
-                    new.setdefault(metric, {})[own.name] = float(rescaled(np.array(threshold), real, own))
-    validation, dropped = merged(card.validation, new)
-    store_validation(stainer.model.file, validation, card.appearance or (fold.appearance_for(card) if fold else None))
-    if not dropped:
-        return []
-    return [f"The card of {name} has lost {', '.join(dropped)}, which described figures or thresholds now replaced."]
+def _group_lines(on_pairs: PairScores) -> list[dict[str, object]]:
+    return [
+        {"column": column, "group": group, **line}
+        for (column, group), figures in on_pairs.groups.items()
+        for line in _figure_lines(figures)
+    ]
+
+
+def _leak_lines(on_slides: Mapping[str, Sequence[SlideScore]]) -> list[dict[str, object]]:
+    return [
+        {
+            "model": name,
+            "he": score.slide.he.name,
+            "marker": leak.marker,
+            "class": leak.kind,
+            "mean_there": leak.absent,
+            "mean_where_present": leak.present,
+            "leak": leak.share,
+        }
+        for name, scores in on_slides.items()
+        for score in scores
+        for leak in score.leaks
+    ]
+
+
+def _store(
+    given: Sequence[Given], folds: Sequence[Fold], on_pairs: PairScores, figures: Mapping[str, Figures]
+) -> list[str]:
+    """Each model gets the pooled figures, and the thresholds of its own fold. Returns notes for the user."""
+    notes = []
+    for index, stainers in enumerate(given):
+        fold = folds[index] if folds else None
+        for name, stainer in stainers.items():
+            if isinstance(stainer, ModelStainer):
+                thresholds = on_pairs.thresholds[index][name] if fold else None
+                notes += store_in_card(name, stainer, figures, fold, thresholds)
+    return notes
+
+
+def _by_marker(figures: Figures) -> dict[str, dict[str, float]]:
+    nested: dict[str, dict[str, float]] = {}
+    for (marker, metric), value in figures.items():
+        nested.setdefault(marker, {})[metric] = value
+    return nested

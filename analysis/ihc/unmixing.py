@@ -12,9 +12,11 @@ LEAST_AMOUNT = 0.2
 
 # A stain is there if it makes up most of some clearly stained pixels.
 _OWN_SHARE = 0.6
-_LEAST_PIXELS = 5e-4
+_LEAST_PIXEL_SHARE = 5e-4
+_LEAST_PIXELS = 3
 # Three colours fit three channels in many ways, so each is held near its start. This is in units of its own evidence.
 _PULL = 0.3
+_LEAST_PULL = 1e-3
 _MOST_DEGREES = 15
 _TRACE_SHARE = 0.2
 _ROUNDS = 15
@@ -42,26 +44,39 @@ def non_negative(targets: Floats, basis: Floats) -> Floats:
 
 
 def unit(colours: NDArray[np.floating]) -> Floats:
+    """Each colour, scaled to a length of 1."""
     return np.asarray(colours / np.linalg.norm(colours, axis=-1, keepdims=True), np.float32)
 
 
 def present(amounts: Floats) -> NDArray[np.bool_]:
-    """For each stain of pixels × stains."""
+    """Whether each stain is there at all. `amounts` is pixels × stains."""
     total = amounts.sum(axis=1, keepdims=True)
     own = (amounts > LEAST_AMOUNT) & (amounts > _OWN_SHARE * total)
-    return np.asarray(own.sum(axis=0) > max(3, _LEAST_PIXELS * np.count_nonzero(total > LEAST_AMOUNT)))
+    stained_count = np.count_nonzero(total > LEAST_AMOUNT)
+    return np.asarray(own.sum(axis=0) > max(_LEAST_PIXELS, _LEAST_PIXEL_SHARE * stained_count))
 
 
 def fit_colours(absorbances: Floats, start: Floats) -> Floats:
     """Alternating least squares on pixels × 3. An absent stain takes no part, so it cannot drift onto noise."""
     colours = start.copy()
     there = present(non_negative(absorbances, start))
-    for _ in range(_ROUNDS if there.any() else 0):
+    if not there.any():
+        return colours
+    for _ in range(_ROUNDS):
         amounts = non_negative(absorbances, colours[there])
         # A trace beside a strong stain is that stain's colour being off. Left in, it would explain the error away.
         amounts *= amounts > _TRACE_SHARE * amounts.sum(axis=1, keepdims=True)
-        pull = np.diag(np.sqrt(_PULL * np.square(amounts).sum(axis=0)) + 1e-3)
-        fitted = non_negative(np.vstack([absorbances, pull @ start[there]]).T, np.vstack([amounts, pull]).T).T
-        near = (unit(fitted) * start[there]).sum(axis=1) > np.cos(np.radians(_MOST_DEGREES))
-        colours[np.flatnonzero(there)[near]] = unit(fitted)[near]
+        fitted = _colours_for(amounts, absorbances, start[there])
+        cosines = (fitted * start[there]).sum(axis=1)
+        near = cosines > np.cos(np.radians(_MOST_DEGREES))
+        colours[np.flatnonzero(there)[near]] = fitted[near]
     return colours
+
+
+def _colours_for(amounts: Floats, absorbances: Floats, start: Floats) -> Floats:
+    """The unit colours that fit best. Each is pulled to its start by an added pixel that holds that stain alone."""
+    evidence = np.square(amounts).sum(axis=0)
+    added_amounts = np.diag(np.sqrt(_PULL * evidence) + _LEAST_PULL)
+    all_amounts = np.vstack([amounts, added_amounts])
+    all_absorbances = np.vstack([absorbances, added_amounts @ start])
+    return unit(non_negative(all_absorbances.T, all_amounts.T).T)

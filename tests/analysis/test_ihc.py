@@ -12,7 +12,7 @@ from scipy import optimize
 from skimage.color import rgb2hed
 from support import run_command
 
-from multivstain.analysis.ihc import objects as ihc_objects
+from multivstain.analysis.ihc import objects
 from multivstain.analysis.ihc.compare import PRESETS, compare_ihc
 from multivstain.analysis.ihc.images import Brightfield
 from multivstain.analysis.ihc.unmixing import fit_colours, non_negative, unit
@@ -22,6 +22,7 @@ from multivstain.slides.slide import read_rgb
 from multivstain.workers import in_turn
 
 RANDOM = np.random.default_rng(0)
+# Each square of a grid is empty (0), or holds a nucleus (1) or a basal cell (2).
 CELLS = RANDOM.choice(3, (18, 20), p=[0.3, 0.5, 0.2])
 ALTERED = np.where(RANDOM.random(CELLS.shape) < 0.25, RANDOM.integers(3, size=CELLS.shape), CELLS)
 LEFT = np.indices(CELLS.shape)[1] < 10
@@ -38,7 +39,7 @@ def picture(path, cells=CELLS, amacr=LEFT, mpp=0.5, seed=0):
 def separated(rgb, mpp, preset):
     image = Brightfield(rgb, mpp)
     colours = fit_colours(image.sampled_absorbances(), unit(np.array(list(PRESETS[preset].values()))))
-    return image.amounts(colours, in_turn) / ihc_objects.LEVELS, colours
+    return image.amounts(colours, in_turn) / objects.LEVELS, colours
 
 
 @given(st.integers(0, 10**6), st.integers(1, 3))
@@ -52,18 +53,18 @@ def test_known_concentrations_come_back_and_the_colours_move_towards_the_true_on
     true = pin4.amounts_of(CELLS, LEFT, 0.5)
     amounts, colours = separated(pin4.photographed(true), 0.5, "pin4")
     assert np.abs(amounts - true.transpose(2, 0, 1)).mean(axis=(1, 2)).max() < 0.07
-    before, after = (
-        np.linalg.norm(unit(np.array(c)) - unit(pin4.COLOURS)) for c in ([*PRESETS["pin4"].values()], colours)
-    )
+    preset = unit(np.array(list(PRESETS["pin4"].values())))
+    before = np.linalg.norm(preset - unit(pin4.COLOURS))
+    after = np.linalg.norm(unit(colours) - unit(pin4.COLOURS))
     assert after < 0.7 * before
 
 
 @pytest.mark.parametrize(("mpp", "tile"), [(0.25, 2048), (0.5, 150), (1.0, 2048)])
 def test_the_scores_are_those_of_the_known_cells_and_areas(tmp_path, monkeypatch, mpp, tile):
-    monkeypatch.setattr(ihc_objects, "_TILE", tile)
-    scores = compare_ihc(
-        picture(tmp_path / "r.png", mpp=mpp), picture(tmp_path / "v.png", ALTERED, TOP, mpp, 1), mpp=mpp
-    )
+    monkeypatch.setattr(objects, "_TILE", tile)
+    real = picture(tmp_path / "r.png", mpp=mpp)
+    virtual = picture(tmp_path / "v.png", ALTERED, TOP, mpp, seed=1)
+    scores = compare_ihc(real, virtual, mpp=mpp)
     for name, kind in (("nuclei", 1), ("basal", 2)):
         both = ((kind == CELLS) & (kind == ALTERED)).sum()
         assert scores[f"{name}_recall"] == both / (kind == CELLS).sum()
@@ -84,7 +85,7 @@ def test_touching_nuclei_are_two_and_a_sheet_or_a_speck_is_none():
     mask = np.zeros((200, 300), np.uint8)
     for centre, radius in [((30, 30), 8), ((44, 30), 8), ((30, 100), 1), ((200, 100), 70)]:
         cv2.circle(mask, centre, radius, 1, -1)
-    counts, _ = ihc_objects.object_counts(mask > 0, mask > 0, ihc_objects.Sizes(3, 20), 0.5, in_turn)
+    counts, _ = objects.object_counts(mask > 0, mask > 0, objects.Sizes(3, 20), 0.5, in_turn)
     assert counts.real == 2
 
 
@@ -108,9 +109,12 @@ def test_colours_can_be_given_or_sampled(tmp_path):
     for path in paths:
         write_png(path, read_rgb(path)[..., [1, 2, 0]])
     rgb = read_rgb(paths[0])
-    y, x = np.argwhere(CELLS == 2)[0] * 32 + 16
-    seen = {"nuclei": rgb[*np.argwhere(CELLS == 1)[0] * 32 + 16], "amacr": rgb[1, 1]}
-    assert compare_ihc(*paths, mpp=0.5, colours=seen, samples={"basal": (x, y)})["counts"]["basal_objects"] == expected
+    # The middle of the first square that holds each kind of cell.
+    nucleus_y, nucleus_x = np.argwhere(CELLS == 1)[0] * 32 + 16
+    basal_y, basal_x = np.argwhere(CELLS == 2)[0] * 32 + 16
+    colours = {"nuclei": rgb[nucleus_y, nucleus_x], "amacr": rgb[1, 1]}
+    scores = compare_ihc(*paths, mpp=0.5, colours=colours, samples={"basal": (basal_x, basal_y)})
+    assert scores["counts"]["basal_objects"] == expected
     assert compare_ihc(*paths, mpp=0.5)["counts"]["basal_objects"] != expected
 
 

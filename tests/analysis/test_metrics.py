@@ -15,7 +15,7 @@ from torchmetrics.functional.image import multiscale_structural_similarity_index
 from multivstain.analysis.cells.means import coexpression, disc_means, mask_means
 from multivstain.analysis.cells.nuclei import nuclei_in_channel, nuclei_in_he
 from multivstain.analysis.cells.readers import Origin, read_centres
-from multivstain.analysis.evaluation import fid as inception
+from multivstain.analysis.evaluation.fid import Inception, fid, kid
 from multivstain.analysis.evaluation.ms_ssim import ms_ssim, scales_for
 from multivstain.analysis.predictors import rescaled
 from multivstain.card import Arcsinh, Marker
@@ -30,7 +30,8 @@ RANDOM = np.random.default_rng(0)
 
 @pytest.mark.parametrize(("side", "scales"), [(175, 4), (128, 4), (176, 5), (301, 5)])
 def test_ms_ssim_equals_torchmetrics(side, scales):
-    true = (0.4 + 4 * ndimage.gaussian_filter(RANDOM.normal(0, 0.5, (side, side + 9)), 4)).clip(0, 1).astype(np.float32)
+    blobs = ndimage.gaussian_filter(RANDOM.normal(0, 0.5, (side, side + 9)), 4)
+    true = (0.4 + 4 * blobs).clip(0, 1).astype(np.float32)
     predicted = (0.7 * np.roll(true, 2, 0) + RANDOM.normal(0, 0.05, true.shape)).clip(0, 1).astype(np.float32)
     images = (torch.from_numpy(image)[None, None] for image in (predicted, true))
     betas = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)[:scales]
@@ -40,14 +41,15 @@ def test_ms_ssim_equals_torchmetrics(side, scales):
 
 
 def test_fid_and_kid_equal_their_formulas():
-    x, y = RANDOM.normal(size=(60, 5)), RANDOM.normal(0.3, 1.4, (60, 5))
+    x = RANDOM.normal(size=(60, 5))
+    y = RANDOM.normal(0.3, 1.4, (60, 5))
     a = np.cov(x.T)
     b = np.cov(y.T)
-    assert inception.fid(x, y) == pytest.approx(
-        np.sum((x.mean(0) - y.mean(0)) ** 2) + np.trace(a + b - 2 * linalg.sqrtm(a @ b))
-    )
+    between_means = np.sum((x.mean(0) - y.mean(0)) ** 2)
+    between_covariances = np.trace(a + b - 2 * linalg.sqrtm(a @ b))
+    assert fid(x, y) == pytest.approx(between_means + between_covariances)
     xx, yy, xy = ((p @ q.T / 5 + 1) ** 3 for p, q in [(x, x), (y, y), (x, y)])
-    assert inception.kid(x, y) == pytest.approx((xx + yy)[~np.eye(60, dtype=bool)].mean() - 2 * xy.mean())
+    assert kid(x, y) == pytest.approx((xx + yy)[~np.eye(60, dtype=bool)].mean() - 2 * xy.mean())
 
 
 @torch.no_grad()
@@ -55,7 +57,7 @@ def test_inception_features_are_timms_for_each_tile():
     import timm
 
     planes = np.stack([RANDOM.random((300, 520), np.float32), np.zeros((300, 520), np.float32)])
-    features = inception.Inception().features(planes)
+    features = Inception().features(planes)
     tile = torch.from_numpy(cv2.resize(planes[0, :256, 256:512], (299, 299))).expand(1, 3, -1, -1)
     expected = timm.create_model("inception_v3.tv_in1k", pretrained=True, num_classes=0).eval()(2 * tile - 1)
     assert features.shape == (2, 2, 2048)
@@ -68,13 +70,15 @@ def test_means_over_masks_equal_steinbocks(data):
     assert len(tables) == 15
     for table in tables:
         image, mask = (tifffile.imread(folder / name / f"{table.stem}.tiff") for name in ("img", "masks_deepcell"))
-        np.testing.assert_allclose(mask_means(image, mask), np.loadtxt(table, delimiter=",", skiprows=1)[:, 1:], 1e-5)
+        expected = np.loadtxt(table, delimiter=",", skiprows=1)[:, 1:]
+        np.testing.assert_allclose(mask_means(image, mask), expected, 1e-5)
 
 
 @given(st.integers(0, 29), st.integers(0, 19))
 def test_a_pseudo_cell_is_the_part_of_a_10_um_disc_inside_the_image(x, y):
     planes = np.random.default_rng(0).random((2, 20, 30), np.float32)
-    disc = np.hypot(*np.indices((20, 30)) - np.array([y, x])[:, None, None]) <= 5
+    rows, columns = np.indices((20, 30))
+    disc = np.hypot(rows - y, columns - x) <= 5
     np.testing.assert_allclose(disc_means(planes, np.array([[x + 0.5, y + 0.5]]), 1)[0], planes[:, disc].mean(1), 1e-5)
 
 
@@ -88,9 +92,12 @@ def test_coexpression_is_spearmans_and_undefined_for_a_constant_marker_or_few_ce
 def test_nuclei_in_real_he_lie_on_those_in_its_dapi_and_glass_has_none(data):
     stem = "f12146_53552_01"
     virtual = nuclei_in_he(ArrayRaster(read_rgb(data / f"colon/he/{stem}.jpg"), (0.25, 0.25)))
-    real = nuclei_in_channel(read_multiplex(data / f"colon/restored/{stem}.ome.tif").channels[0].astype(np.float32), 1)
+    dapi = read_multiplex(data / f"colon/restored/{stem}.ome.tif").channels[0]
+    real = nuclei_in_channel(dapi.astype(np.float32), 1)
     assert len(real) > 30
-    assert min((spatial.KDTree(a).query(b)[0] < 3).mean() for a, b in [(real, virtual), (virtual, real)]) > 0.6
+    for these, those in [(real, virtual), (virtual, real)]:
+        distances_um, _ = spatial.KDTree(these).query(those)
+        assert (distances_um < 3).mean() > 0.6
     glass = RANDOM.normal(243, 3, (400, 400, 3)).clip(0, 255).astype(np.uint8)
     assert not len(nuclei_in_he(ArrayRaster(glass, (0.25, 0.25))))
 
