@@ -22,7 +22,9 @@ class Demo:
 
 
 def run_demo(folder: Path, *, overwrite: bool = False) -> Demo:
-    slide, output, preview = (folder / name for name in ("slide.tiff", "stain.ome.tif", "preview.png"))
+    slide = folder / "slide.tiff"
+    output = folder / "stain.ome.tif"
+    preview = folder / "preview.png"
     for path in (slide, output, preview):
         check_replaceable(path, overwrite=overwrite)
     with written_whole(slide, overwrite=overwrite) as partial:

@@ -22,6 +22,7 @@ _PACKAGES = (
     *("torch", "torchvision", "timm", "tensorrt", "pycuda", "nvidia-nvjpeg", "nvidia-nvjpeg-cu12"),
 )
 _TIMED_WINDOWS = 3
+_LIGHT_GREY = 200
 
 
 @dataclass(frozen=True)
@@ -75,19 +76,25 @@ def _check(name: str, model: Model) -> Check:
             name, None, "No NVIDIA GPU was found.", f'With one, install its driver, then: pip install ".[{extra}]"'
         )
     try:
-        setup = Setup.choose(model.file, backend=name)
-        extent = Rect.sized(setup.layout.step, setup.layout.step)
-        window = setup.layout.largest_window(extent)
-        shape = setup.largest_input(extent)
-        runner = choice.start_checked(name, setup.request, shape, named=False)
-        tail = setup.request.tail
-        host_bytes = runner.backend.host_bytes
-        pixels = host_bytes(3 * shape[0] * shape[1]).reshape(*shape, 3)
-        pixels.fill(200)
-        out = host_bytes(len(tail.channels) * window.area * np.dtype(tail.dtype).itemsize)
-        values = out.view(tail.dtype).reshape(-1, *window.shape)
-        seconds = min(runner.run(pixels, values)[1] for _ in range(_TIMED_WINDOWS))
+        return Check(name, _measure_mpx_per_s(name, model), None, None)
     except BackendError as error:
         problem, _, fix = str(error).rpartition("\n")
         return Check(name, None, problem, fix)
-    return Check(name, extent.area * model.card.geometry.downscale**2 / seconds / 1e6, None, None)
+
+
+def _measure_mpx_per_s(name: str, model: Model) -> float:
+    """Start and check that back end, and time it on a blank window of the default size."""
+    setup = Setup.choose(model.file, backend=name)
+    extent = Rect.sized(setup.layout.step, setup.layout.step)
+    window = setup.layout.largest_window(extent)
+    shape = setup.largest_input(extent)
+    runner = choice.start_checked(name, setup.request, shape, named=False)
+    tail = setup.request.tail
+    host_bytes = runner.backend.host_bytes
+    pixels = host_bytes(3 * shape[0] * shape[1]).reshape(*shape, 3)
+    pixels.fill(_LIGHT_GREY)
+    out = host_bytes(len(tail.channels) * window.area * np.dtype(tail.dtype).itemsize)
+    values = out.view(tail.dtype).reshape(-1, *window.shape)
+    runs = [runner.run(pixels, values) for _ in range(_TIMED_WINDOWS)]
+    fastest_s = min(seconds for _, seconds in runs)
+    return extent.area * model.card.geometry.downscale**2 / fastest_s / 1e6

@@ -86,9 +86,11 @@ class Model:
         """A back end that is ready and checked for an output of `extent`."""
         key = (setup.backend, setup.request)
         shape = setup.largest_input(extent)
-        if (runner := self._started.get(key)) is None:
+        runner = self._started.get(key)
+        if runner is None:
+            # The last back end gives its memory back before the next one starts.
             self._started = {}
-            runner = choice.start(*key, shape)
+            runner = choice.start(setup.backend, setup.request, shape)
             self._started = {key: runner}
         runner.prepare(shape)
         return runner

@@ -81,7 +81,9 @@ def read_model_file(path: Path) -> ModelFile:
 
 
 def _files_beside(graph: onnx.ModelProto) -> set[str]:
-    return {e.value for tensor in graph.graph.initializer for e in tensor.external_data if e.key == "location"}
+    """The names of the files that hold weights outside the graph."""
+    entries = (entry for tensor in graph.graph.initializer for entry in tensor.external_data)
+    return {entry.value for entry in entries if entry.key == "location"}
 
 
 def _card_text(graph: onnx.ModelProto) -> str:
@@ -90,9 +92,9 @@ def _card_text(graph: onnx.ModelProto) -> str:
 
 def _has_whole_reference(card: Card) -> bool:
     reference = card.reference
-    geometry = card.geometry
-    return (
-        reference is not None
-        and len(reference.tile) == 3 * geometry.least_side**2
-        and len(reference.output) == 4 * len(card.markers) * (reference.kept // geometry.downscale) ** 2
-    )
+    if reference is None:
+        return False
+    rgb_bytes = 3 * card.geometry.least_side**2
+    output_side = reference.kept // card.geometry.downscale
+    float32_bytes = 4 * len(card.markers) * output_side**2
+    return len(reference.tile) == rgb_bytes and len(reference.output) == float32_bytes

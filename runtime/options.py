@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from multivstain.errors import check_choice
 from multivstain.files import PathLike
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The options of a stain, with their defaults. `stain` and `stain_cohort` make one, and pass it on whole."""
+
     mpp: float | None = None
     markers: Sequence[str] | str | None = None
     dtype: str = "uint8"
@@ -29,7 +31,7 @@ class Options:
     skip_stain_check: bool = False
 
     def setup(self, model: Model) -> Setup:
-        """This checks them."""
+        """Check the options, and turn them into a window layout and a request for a back end."""
         check_choice("tissue", self.tissue, ["auto", "all"])
         check_choice("decode", self.decode, ["auto", "cpu"])
         return Setup.choose(
@@ -42,9 +44,43 @@ class Options:
             blend=self.blend,
         )
 
+    def for_provenance(self, setup: Setup) -> dict[str, Any]:
+        """The options as a stain records them: with the tile and blend that were used, and with no file's name."""
+        layout = setup.layout
+        return {
+            "mpp": None if self.mpp is None else float(self.mpp),
+            "dtype": self.dtype,
+            "tissue": self.tissue,
+            "roi": self.roi is not None,
+            "decode": self.decode,
+            "tile": int(layout.step * layout.geometry.downscale),
+            "blend": int(layout.overlap * layout.geometry.downscale),
+            "skip_stain_check": bool(self.skip_stain_check),
+        }
+
     def digest(self, model: Model, roi: "Outline | None") -> str:
-        """Where the work is done is left out: every back end must give the same stain."""
+        """A hash of the options that change the pixels. Stains store it, so its recipe must not change.
+
+        Where the work is done is left out: every back end must give the same stain.
+        """
         channels = channels_of(model.markers, self.markers)
         mpp = self.mpp and float(self.mpp)
-        asked = mpp, channels, self.dtype, self.tissue, self.tile, self.blend, roi and roi.shape.wkb_hex
+        outline = roi and roi.shape.wkb_hex
+        asked = mpp, channels, self.dtype, self.tissue, self.tile, self.blend, outline
         return hashlib.sha256(repr(asked).encode()).hexdigest()[:16]
+
+
+class OptionKeywords(TypedDict, total=False):
+    """The fields of `Options` as keywords, for editors and type checkers, which cannot derive them from a dataclass."""
+
+    mpp: float | None
+    markers: Sequence[str] | str | None
+    dtype: str
+    tissue: str
+    roi: PathLike | None
+    backend: str
+    devices: Sequence[int] | str
+    decode: str
+    tile: int | None
+    blend: int | None
+    skip_stain_check: bool

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 
 from multivstain.errors import MvsError
@@ -29,7 +30,9 @@ def is_folder(out: PathLike) -> bool:
 
 
 def output_path(slide: Path, out: PathLike) -> Path:
-    return Path(out, _fitting(_name_of(slide)) + ENDING) if is_folder(out) else Path(out)
+    if is_folder(out):
+        return Path(out, _fitting(_name_of(slide)) + ENDING)
+    return Path(out)
 
 
 def distinct_names(paths: Mapping[str, Path], taken: Iterable[str] = ()) -> dict[str, str]:
@@ -41,10 +44,14 @@ def distinct_names(paths: Mapping[str, Path], taken: Iterable[str] = ()) -> dict
         names = [name, f"{path.absolute().parent.name}_{name}", f"{name}_{path.suffix[1:]}", f"{name}_{digest}"]
         return list(map(_fitting, names))
 
-    # Windows and macOS ignore letter case in file names.
     offered = {key: choices(key, path) for key, path in paths.items()}
-    uses = Counter(name.casefold() for names in (taken, *offered.values()) for name in names)
-    return {key: next((n for n in names if uses[n.casefold()] == 1), names[-1]) for key, names in offered.items()}
+    # Windows and macOS ignore letter case in file names.
+    uses = Counter(name.casefold() for name in chain(taken, *offered.values()))
+    chosen = {}
+    for key, names in offered.items():
+        unshared = [name for name in names if uses[name.casefold()] == 1]
+        chosen[key] = unshared[0] if unshared else names[-1]
+    return chosen
 
 
 def _name_of(path: Path) -> str:
@@ -54,7 +61,9 @@ def _name_of(path: Path) -> str:
 
 def _fitting(name: str) -> str:
     """A long name is cut, and ends in a hash of all of it."""
-    if len(encoded := os.fsencode(name)) <= _MOST_BYTES:
+    encoded = os.fsencode(name)
+    if len(encoded) <= _MOST_BYTES:
         return name
     digest = hashlib.sha256(encoded).hexdigest()[:10]
-    return f"{encoded[: _MOST_BYTES - len(digest) - 1].decode(errors='ignore')}_{digest}"
+    start = encoded[: _MOST_BYTES - len(digest) - 1].decode(errors="ignore")
+    return f"{start}_{digest}"

@@ -29,7 +29,8 @@ from multivstain.workers import Spread, Workers
 Store = Callable[[Rect, NDArray[Any], Spread], None]
 
 # Beyond the feeders that hold a lane, some read and some store.
-_SPARE_ON_CPU, _SPARE_ON_GPU = 1, 6
+_SPARE_ON_CPU = 1
+_SPARE_ON_GPU = 6
 # An endless wait would hold back Ctrl-C on Windows.
 _POLL_S = 0.1
 
@@ -45,9 +46,11 @@ class Job:
     dtype: np.dtype[Any]
 
     def windows(self) -> Iterator[Rect]:
+        """In output pixels, without their context."""
         return (window for block in self.blocks for window in block.windows)
 
     def inputs(self) -> Iterator[Rect]:
+        """What the network reads for each window, in input pixels."""
         return map(self.layout.input_of, self.windows())
 
 
@@ -60,7 +63,8 @@ def run_job(
     """
     feed = _Feed(job, runner, workers, store)
     lanes = len(runner.backend.lanes)
-    count = min(len(job.blocks), lanes + (_SPARE_ON_GPU if runner.backend.gpus else _SPARE_ON_CPU))
+    spare = _SPARE_ON_GPU if runner.backend.gpus else _SPARE_ON_CPU
+    count = min(len(job.blocks), lanes + spare)
     with ThreadPoolExecutor(max(count, 1), "mvs-feeder") as feeders:
         try:
             running = {feeders.submit(feed.run) for _ in range(count)}
@@ -113,7 +117,7 @@ class _Feed:
             return None if self.stop.is_set() else next(self._waiting, None)
 
     def _stain(self, window: Rect, inputs: NDArray[np.uint8], values: NDArray[Any]) -> bool:
-        """Fill `values`, unless the job has been stopped."""
+        """Fill `values`, or return False if the job has been stopped."""
         needed = self._job.layout.input_of(window)
         reader = self._job.reader
         space: Rgb = np.ndarray((*needed.shape, 3), np.uint8, inputs)

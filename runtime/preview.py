@@ -20,7 +20,8 @@ _MOST_SIDE = 1600
 
 def composite(channels: NDArray[Any], colours: Sequence[str], full_scale: float) -> Rgb:
     """Markers × height × width, added up in their colours on the fixed scale."""
-    light = np.einsum("mhw,mc->hwc", channels / np.float32(full_scale), np.array([as_rgb(c) for c in colours]))
+    palette = np.array([as_rgb(colour) for colour in colours])
+    light = np.einsum("mhw,mc->hwc", channels / np.float32(full_scale), palette)
     return np.asarray(light.clip(0, 255).round(), np.uint8)
 
 
@@ -30,12 +31,14 @@ def write_preview(path: Path, slide: Slide, stain: Stained) -> None:
     level = next((index for index, side in enumerate(sides) if side <= _MOST_SIDE), len(sides) - 1)
     right = composite(np.asarray(stain.levels[level]), stain.colours, stain.display_range[1])
     he = resampled(slide.levels[0], (stain.scale[1] * 2**level, stain.scale[0] * 2**level))
-    left = cv2.resize(read(he, he.extent), right.shape[1::-1], interpolation=cv2.INTER_AREA)
+    height, width = right.shape[:2]
+    left = cv2.resize(read(he, he.extent), (width, height), interpolation=cv2.INTER_AREA)
 
     def label(text: str, colour: str, y: int) -> None:
         cv2.putText(right, text, (12, y), cv2.FONT_HERSHEY_SIMPLEX, 0.8, as_rgb(colour), 2, cv2.LINE_AA)
 
     for line, (name, colour) in enumerate(zip(stain.markers, stain.colours, strict=True), 1):
         label(name, colour, 30 * line)
-    label(f"Predicted, not measured. {stain.provenance['model_note'].split('. ')[0]}", "#FFFFFF", len(right) - 16)
+    first_sentence = stain.provenance["model_note"].split(". ")[0]
+    label(f"Predicted, not measured. {first_sentence}", "#FFFFFF", height - 16)
     write_png(path, np.hstack([left, right]))

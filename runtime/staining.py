@@ -3,10 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
 
 from multivstain import __version__
 from multivstain.errors import SlideError
@@ -16,7 +15,7 @@ from multivstain.locks import claimed
 from multivstain.progress import Progress
 from multivstain.runtime.backends.runner import Runner
 from multivstain.runtime.model import Model, load_model
-from multivstain.runtime.options import Options
+from multivstain.runtime.options import OptionKeywords, Options
 from multivstain.runtime.outputs import output_path
 from multivstain.runtime.pipeline import Job, run_job
 from multivstain.runtime.setup import Setup
@@ -64,11 +63,20 @@ class Summary:
 
     @classmethod
     def of(cls, slide: Path, output: Path, metadata: Metadata) -> "Summary":
-        made = metadata.provenance
-        height, width = metadata.mask.extent.shape
-        names = [marker.name for marker in made.markers]
-        by = made.backend, made.model_hash, made.model_note
-        return cls(slide, output, names, width, height, metadata.mpp, made.stained_mm2, *by)
+        """What a finished stain's metadata tells. It holds nothing about the run itself."""
+        provenance = metadata.provenance
+        return cls(
+            slide=slide,
+            output=output,
+            markers=[marker.name for marker in provenance.markers],
+            width=metadata.mask.extent.width,
+            height=metadata.mask.extent.height,
+            mpp=metadata.mpp,
+            stained_mm2=provenance.stained_mm2,
+            backend=provenance.backend,
+            model_hash=provenance.model_hash,
+            model_note=provenance.model_note,
+        )
 
     def __fspath__(self) -> str:
         return str(self.output)
@@ -79,42 +87,21 @@ def stain(
     model: PathLike | Model,
     out: PathLike,
     *,
-    mpp: float | None = None,
-    markers: Sequence[str] | str | None = None,
-    dtype: str = "uint8",
-    tissue: str = "auto",
-    roi: PathLike | None = None,
-    backend: str = "auto",
-    devices: Sequence[int] | str = (0,),
-    decode: str = "auto",
-    tile: int | None = None,
-    blend: int | None = None,
-    skip_stain_check: bool = False,
     overwrite: bool = False,
     progress: bool = False,
+    **options: Unpack[OptionKeywords],
 ) -> Summary:
     """Stain an H&E slide, and write a pyramidal OME-TIFF to the file or folder `out`.
 
-    `model` is an exported file, "demo", or what `load_model` returned. The options are those of `mvs-run`.
+    `model` is an exported file, "demo", or what `load_model` returned. The `options` are those of `mvs-run`, with
+    underscores for dashes, as in `markers="CD3,CD20"` or `skip_stain_check=True`.
     After an interruption, the same call goes on where that one stopped.
     """
-    options = Options(
-        mpp=mpp,
-        markers=markers,
-        dtype=dtype,
-        tissue=tissue,
-        roi=roi,
-        backend=backend,
-        devices=devices,
-        decode=decode,
-        tile=tile,
-        blend=blend,
-        skip_stain_check=skip_stain_check,
-    )
+    chosen = Options(**options)
     model = load_model(model)
     output = output_path(Path(slide), out)
-    with Slide(Path(slide), mpp=mpp, colour=model.card.colour) as opened, claimed(output):
-        return Staining(opened, model, options).write(output, overwrite=overwrite, progress=progress)
+    with Slide(Path(slide), mpp=chosen.mpp, colour=model.card.colour) as opened, claimed(output):
+        return Staining(opened, model, chosen).write(output, overwrite=overwrite, progress=progress)
 
 
 class Staining:
@@ -126,24 +113,29 @@ class Staining:
         self._options = options
         self._roi = _read_roi(options.roi, slide)
 
-    def change_since(self, made: Provenance) -> str | None:
+    def change_since(self, provenance: Provenance) -> str | None:
         """Why the stain with that provenance is not this one, or None if it is."""
-        if not made.options_digest:
+        if not provenance.options_digest:
             return "an earlier release made it"
-        if made.source_stamp != self._slide.stamp() and (
-            made.source_fingerprint != self._slide.fingerprint() or made.source_checksum != self._slide.checksum()
-        ):
+        if not self._is_same_slide(provenance):
             return "the slide has changed"
-        if not made.is_of(self._slide.bounds):
+        if not provenance.is_of(self._slide.bounds):
             return "it shows another part of the slide"
-        if made.model_hash != self._model.hash:
+        if provenance.model_hash != self._model.hash:
             return "another model made it"
-        if made.options_digest != self._options.digest(self._model, self._roi):
+        if provenance.options_digest != self._options.digest(self._model, self._roi):
             return "it was made with other options"
         return None
 
+    def _is_same_slide(self, provenance: Provenance) -> bool:
+        """The cheapest evidence comes first, since the checksum reads the whole slide."""
+        slide = self._slide
+        if provenance.source_stamp == slide.stamp():
+            return True
+        return provenance.source_fingerprint == slide.fingerprint() and provenance.source_checksum == slide.checksum()
+
     def write(self, output: Path, *, overwrite: bool, progress: bool) -> Summary:
-        """The caller has claimed `output`."""
+        """Check the slide, and stain it into `output`, which the caller has claimed."""
         started = time.perf_counter()
         slide = self._slide
         model = self._model
@@ -152,7 +144,9 @@ class Staining:
         geometry = model.card.geometry
         check_fine_enough(slide.mpp, geometry.input_mpp, name=str(slide.path))
         check_fits_glass(slide.bounds, slide.mpp, name=str(slide.path))
-        inputs = [*slide.files, model.path, *([Path(options.roi)] if options.roi else [])]
+        inputs = [*slide.files, model.path]
+        if options.roi:
+            inputs.append(Path(options.roi))
         with written_whole(output, overwrite=overwrite, inputs=inputs, resumable=True) as partial, Workers() as workers:
             source = as_model_input(slide.levels[0], geometry)
             if not options.skip_stain_check:
@@ -210,6 +204,7 @@ class Staining:
         return planned.result(), runner
 
     def _to_stain(self, source: Raster, extent: Rect, output_mpp: Mpp, spread: Spread) -> tuple[Raster, Mask]:
+        """The image that the network is to read, and which of the output's pixels to stain."""
         slide = self._slide
         options = self._options
         if options.tissue == "all" and options.skip_stain_check:
@@ -230,16 +225,7 @@ class Staining:
             model_hash=self._model.hash,
             version=__version__,
             backend=backend,
-            options={
-                "mpp": None if options.mpp is None else float(options.mpp),
-                "dtype": options.dtype,
-                "tissue": options.tissue,
-                "roi": self._roi is not None,
-                "decode": options.decode,
-                "tile": int(setup.layout.step * card.geometry.downscale),
-                "blend": int(setup.layout.overlap * card.geometry.downscale),
-                "skip_stain_check": bool(options.skip_stain_check),
-            },
+            options=options.for_provenance(setup),
             options_digest=options.digest(self._model, self._roi),
             source_fingerprint=slide.fingerprint(),
             source_checksum=checksum,
@@ -264,15 +250,15 @@ def _read_roi(path: PathLike | None, slide: Slide) -> "Outline | None":
 
 
 def _write(path: Path, metadata: Metadata, job: Job, runner: Runner, workers: Workers, *, progress: bool) -> float:
-    """Returns the share of the blocks that were there already."""
-    megapixels = job.layout.geometry.downscale**2 / 1e6
+    """Stain the blocks that the file lacks, and return the share of the blocks that were there already."""
+    input_mpx_per_pixel = job.layout.geometry.downscale**2 / 1e6
     with PyramidWriter(path, metadata, block_side=job.layout.block_side) as writer:
         rest = replace(job, blocks=[block for block in job.blocks if not writer.has_block(block.rect)])
         if resumed := len(job.blocks) - len(rest.blocks):
             log.info("Going on from an interrupted run: %d of %d blocks are done.", resumed, len(job.blocks))
         job.reader.keep_ahead(rest.inputs())
-        total = megapixels * sum(window.area for window in rest.windows())
-        with Progress(runner.backend.name, total, "Mpx", shown=progress) as bar:
-            run_job(rest, runner, workers, writer.write_block, lambda pixels: bar.advance(pixels * megapixels))
+        total_mpx = input_mpx_per_pixel * sum(window.area for window in rest.windows())
+        with Progress(runner.backend.name, total_mpx, "Mpx", shown=progress) as bar:
+            run_job(rest, runner, workers, writer.write_block, lambda pixels: bar.advance(pixels * input_mpx_per_pixel))
             writer.finish(workers.spread("write"))
     return resumed / max(1, len(job.blocks))

@@ -18,7 +18,8 @@ from multivstain.workers import Spread
 
 _READ_AHEAD_BYTES = 2**30
 # Decoders round differently, most at sharp edges of colour. A wrong colour space or layout is off by tens of levels.
-_MOST_MEAN_DIFFERENCE, _MOST_DIFFERENCE = 1, 24
+_MOST_MEAN_DIFFERENCE = 1
+_MOST_DIFFERENCE = 24
 # A window with less contrast is glass, and would prove little.
 _LEAST_DEVIATION = 8
 
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Reader:
-    """Threads share it. It decodes on the CPU until `allow_gpu` is called."""
+    """Reads the windows of one image, for any number of threads. It decodes on the CPU until `allow_gpu` is called."""
 
     def __init__(self, source: Raster, *, may_use_gpu: bool = False) -> None:
         self._source = source
@@ -101,8 +102,15 @@ class Reader:
         return Compressed(mosaic, sampling, runner.decoders)
 
     def _prove(self, runner: Runner, rect: Rect, expected: Rgb, spread: Spread) -> None:
-        """On a whole window, because nvJPEG decodes a small batch in another way."""
-        if expected[::16, ::16, 1].std() < _LEAST_DEVIATION or not (window := self._undecoded(runner, rect, spread)):
+        """Trust the GPUs from now on, if they decode this window as the CPU did.
+
+        It takes a whole window, because nvJPEG decodes a small batch in another way.
+        """
+        green_sample = expected[::16, ::16, 1]
+        if green_sample.std() < _LEAST_DEVIATION:
+            return
+        window = self._undecoded(runner, rect, spread)
+        if window is None:
             return
         for decoded in runner.decoded_by_each_gpu(window):
             mean = cv2.norm(decoded, expected, cv2.NORM_L1) / decoded.size

@@ -21,6 +21,7 @@ from multivstain.runtime.plan import DEFAULT_TILE
 # The rest is for contexts, weights, the libraries' workspaces and the desktop.
 _USABLE_SHARE = 0.7
 _TILE_STEP = 1024
+_LEAST_TILE = 512
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +128,8 @@ def largest_tile(model: ModelFile, gpus: Sequence[driver.Gpu]) -> int:
     # Beside the memory of its graphs, a torch lane holds as much again for a shape's first window.
     per_pixel = 2 * _bytes_per_pixel(model)
     side = math.isqrt(int(budget / per_pixel)) - model.card.geometry.context
-    return min(DEFAULT_TILE, max(side // _TILE_STEP * _TILE_STEP, _TILE_STEP // 2))
+    rounded_down = side // _TILE_STEP * _TILE_STEP
+    return min(DEFAULT_TILE, max(rounded_down, _LEAST_TILE))
 
 
 @lru_cache(maxsize=1)
@@ -138,12 +140,19 @@ def _bytes_per_pixel(model: ModelFile) -> float:
     side = DEFAULT_TILE + model.card.geometry.context
     for dimension in graph.graph.input[0].type.tensor_type.shape.dim[1:3]:
         dimension.dim_value = side
-    tensors = onnx.shape_inference.infer_shapes(graph).graph.value_info
-    sizes = {each.name: math.prod(d.dim_value for d in each.type.tensor_type.shape.dim) for each in tensors}
-    last_use = {name: index for index, node in enumerate(graph.graph.node) for name in node.input}
+    bytes_per_value = 2 if half else 4
+    return 3 + _most_values_alive(graph) * bytes_per_value / side**2
+
+
+def _most_values_alive(model: onnx.ModelProto) -> int:
+    """A tensor lives from the node that makes it to the last one that takes it."""
+    sizes = {}
+    for tensor in onnx.shape_inference.infer_shapes(model).graph.value_info:
+        sizes[tensor.name] = math.prod(dimension.dim_value for dimension in tensor.type.tensor_type.shape.dim)
+    last_use = {name: index for index, node in enumerate(model.graph.node) for name in node.input}
     alive = most = 0
-    for index, node in enumerate(graph.graph.node):
+    for index, node in enumerate(model.graph.node):
         alive += sum(sizes.get(name, 0) for name in node.output)
         most = max(most, alive)
         alive -= sum(sizes.get(name, 0) for name in set(node.input) if last_use[name] == index)
-    return 3 + most * (2 if half else 4) / side**2
+    return most

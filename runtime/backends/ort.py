@@ -50,9 +50,8 @@ def _explained(fix: str) -> Iterator[None]:
         raise
     except Exception as error:  # ONNX Runtime's errors share no other base.
         # These libraries are loaded at the first convolution, long after the session was made.
-        fix = (
-            _INSTALL if re.search(r"(?i)(cudnn|cublas).*(unavailable|not found|load|No such file)", str(error)) else fix
-        )
+        if re.search(r"(?i)(cudnn|cublas).*(unavailable|not found|load|No such file)", str(error)):
+            fix = _INSTALL
         raise BackendError(f"ONNX Runtime failed: {error}\n{fix}") from error
 
 
@@ -96,6 +95,14 @@ def _run(session: Any, device: tuple[str, int], dtype: np.dtype[Any], at: Addres
         session.run_with_iobinding(binding, options)
 
 
+def _cpu_lane_count(request: Request, cores: int) -> int:
+    # Each lane holds all the weights, so a model with gigabytes of them gets one.
+    if request.model.weights_folder:
+        return 1
+    most = _CPU_LANES if cores < _MANY_CORES else _CPU_LANES_ON_MANY_CORES
+    return max(len(request.devices), min(cores, most))
+
+
 class OrtCpu:
     """Always float32. The lanes share the cores, and there is at least one for each named device."""
 
@@ -106,9 +113,8 @@ class OrtCpu:
     def __init__(self, request: Request) -> None:
         graph = prepared(request.model.graph, request.tail, half=False)
         cores = usable_cores()
-        count = max(len(request.devices), min(cores, _CPU_LANES if cores < _MANY_CORES else _CPU_LANES_ON_MANY_CORES))
-        # Each lane holds all the weights, so a model with gigabytes of them gets one.
-        count = 1 if (folder := request.model.weights_folder) else count
+        count = _cpu_lane_count(request, cores)
+        folder = request.model.weights_folder
         with _explained("Copy or export the model again."):
             reshape_for_cpu(graph, request.model.card.geometry.stride)
             sessions = [cpu_session(graph, ceil_div(cores, count), folder) for _ in range(count)]
@@ -128,7 +134,13 @@ class _CpuLane:
     def run(self, window: Window, out: NDArray[Any]) -> float:
         assert isinstance(window, np.ndarray)
         checksum = np.zeros((), np.float32)
-        at = Addresses(window.ctypes.data, (1, *window.shape), out.ctypes.data, (1, *out.shape), checksum.ctypes.data)
+        at = Addresses(
+            window=window.ctypes.data,
+            window_shape=(1, *window.shape),
+            stain=out.ctypes.data,
+            stain_shape=(1, *out.shape),
+            checksum=checksum.ctypes.data,
+        )
         _run(self.session, ("cpu", 0), out.dtype, at)
         return float(checksum)
 

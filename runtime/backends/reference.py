@@ -31,16 +31,21 @@ def check_lanes(backend: Backend, card: Card, tail: Tail, shape: tuple[int, int]
     if not geometry.exact:
         shape = (reference.kept + geometry.context,) * 2
     side = reference.kept // geometry.downscale
-    expected = np.frombuffer(reference.output, "<f4").reshape(-1, side, side)[list(tail.channels)].clip(0, 1)
+    all_markers = np.frombuffer(reference.output, "<f4").reshape(-1, side, side)
+    expected = all_markers[list(tail.channels)].clip(0, 1)
     rows, columns = ((length - geometry.context) // reference.kept for length in shape)
     window = reference_window(reference.tile, geometry.least_side, shape)
-    full_scale, rounding = (255, 0.5 / 255) if tail.uint8 else (1, 0)
+    full_scale = 255 if tail.uint8 else 1
+    rounding = 0.5 / 255 if tail.uint8 else 0
 
     def check(lane: Lane) -> None:
         out = np.zeros((len(expected), rows * side, columns * side), tail.dtype)
         checksum = lane.run(window, out)
         repeats = out.reshape(-1, rows, side, columns, side)
-        extremes = np.array([repeats.min(axis=1).min(axis=2), repeats.max(axis=1).max(axis=2)], np.float32)
+        # The worst repeat of each pixel is its lowest or its highest, which spares a float copy of the whole window.
+        lowest = repeats.min(axis=1).min(axis=2)
+        highest = repeats.max(axis=1).max(axis=2)
+        extremes = np.array([lowest, highest], np.float32)
         error = np.abs(extremes / full_scale - expected).max() if np.isfinite(checksum) else np.nan
         if not error <= TOLERANCE + rounding:
             raise BackendError(

@@ -45,11 +45,12 @@ class Cluster:
 
     def run(self, tasks: Sequence[Task], *, wait: bool) -> Iterator[tuple[Task, Result]]:
         """Dask hands the task of a worker that dies to another, which goes on inside the slide."""
-        known = self._model.path.absolute(), self._model.hash, __version__
-        futures = {
-            self._client.submit(_on_worker, task, *known, wait, key=f"stain-{uuid.uuid4().hex}", priority=-index): task
-            for index, task in enumerate(tasks)
-        }
+        expected = self._model.path.absolute(), self._model.hash, __version__
+        futures = {}
+        for index, task in enumerate(tasks):
+            key = f"stain-{uuid.uuid4().hex}"
+            future = self._client.submit(_on_worker, task, *expected, wait, key=key, priority=-index)
+            futures[future] = task
         for future in as_completed(futures, loop=self._client.loop):
             task = futures[future]
             try:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from multivstain.runtime.outputs import ENDING, distinct_names
 from multivstain.slides.slide import Slide
 
 _LEDGER = ".mvs-ledger.json"
+_IN_TRAINING_IN_WORDS = {True: "yes", False: "NO", None: "unknown"}
 
 
 class _Line(msgspec.Struct):
@@ -40,29 +41,34 @@ class Ledger:
     def outputs_for(self, entries: Mapping[str, Entry]) -> dict[str, Path]:
         """A slide keeps the name that it first got, whichever others are listed with it."""
         with self._lines() as lines:
-            new = {key: entry.called for key, entry in entries.items() if printable(key) not in lines}
-            listed = set(map(printable, entries))
-            arrived = defaultdict[str, list[Path]](list)
-            for key in new:
-                arrived[entries[key].slide.name].append(entries[key].slide)
-            for key, line in list(lines.items()):
-                if key in listed or os.path.exists(line.slide):  # noqa: PTH110  # It never raises.
-                    continue
-                # A slide that was moved comes back under another key, and takes its name back. A namesake must not.
-                output = self._folder / line.output
-                was_moved = any(_is_stain_of(output, slide) for slide in arrived[Path(line.slide).name])
-                if was_moved or (line.state == "failed" and not output.exists()):
-                    del lines[key]
-            here = self._folder.resolve()
-            inputs = [
-                bare_name(e.slide)
-                for e in entries.values()
-                if e.slide.resolve() == here / (bare_name(e.slide) + ENDING)
-            ]
-            taken = [*inputs, *(line.output.removesuffix(ENDING) for line in lines.values())]
-            for key, name in distinct_names(new, taken).items():
+            new = {key: entry for key, entry in entries.items() if printable(key) not in lines}
+            self._free_names(lines, listed=set(map(printable, entries)), new=new.values())
+            taken = self._names_of_inputs(entries.values())
+            taken += [line.output.removesuffix(ENDING) for line in lines.values()]
+            names = distinct_names({key: entry.called for key, entry in new.items()}, taken)
+            for key, name in names.items():
                 lines[printable(key)] = _Line(printable(entries[key].slide.absolute()), printable(name + ENDING))
             return {key: self._folder / lines[printable(key)].output for key in entries}
+
+    def _free_names(self, lines: dict[str, _Line], *, listed: set[str], new: Iterable[Entry]) -> None:
+        """Drop the lines of slides that are gone, if they were only moved or never got a stain."""
+        arrived = defaultdict[str, list[Path]](list)
+        for entry in new:
+            arrived[entry.slide.name].append(entry.slide)
+        for key, line in list(lines.items()):
+            if key in listed or os.path.exists(line.slide):  # noqa: PTH110  # It never raises.
+                continue
+            # A slide that was moved comes back under another key, and takes its name back. A namesake must not.
+            output = self._folder / line.output
+            was_moved = any(_is_stain_of(output, slide) for slide in arrived[Path(line.slide).name])
+            if was_moved or (line.state == "failed" and not output.exists()):
+                del lines[key]
+
+    def _names_of_inputs(self, entries: Iterable[Entry]) -> list[str]:
+        """The names under which a stain would replace a slide that lies in this folder."""
+        here = self._folder.resolve()
+        slides = [entry.slide for entry in entries]
+        return [bare_name(slide) for slide in slides if slide.resolve() == here / (bare_name(slide) + ENDING)]
 
     def record(self, results: Mapping[str, Result]) -> None:
         with self._lines() as lines:
@@ -75,12 +81,13 @@ class Ledger:
                     seconds=before.seconds if before and result.state == "skipped" else round(result.seconds, 1),
                     reason=printable(" ".join(result.reason.splitlines())),
                     scanner=printable(result.scanner),
-                    scanner_in_training={True: "yes", False: "NO", None: "unknown"}[result.scanner_in_training],
+                    scanner_in_training=_IN_TRAINING_IN_WORDS[result.scanner_in_training],
                     stained_mm2=result.summary.stained_mm2 if result.summary else None,
                 )
 
     @contextmanager
     def _lines(self) -> Iterator[dict[str, _Line]]:
+        """Lend the lines, by key, to one run at a time. Afterwards they are stored, and the summary is written."""
         path = self._folder / _LEDGER
         with claimed(self._folder / SUMMARY, wait=True):
             try:

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Entry:
-    """The output is named after `called`. With a `problem`, the slide has failed already.
+    """One slide of the list. Its output is named after `called`. With a `problem`, it has failed already.
 
     An `mpp` that `is_shared` by many slides is no statement about this one.
     """
@@ -61,19 +61,35 @@ class Entry:
 
 
 def list_slides(given: Sequence[PathLike], *, mpp: float | None, roi: Path | None) -> dict[str, Entry]:
-    """By a key that is the same in every run. `mpp` and `roi` serve where a table gives none."""
+    """Each slide once, by a key that is the same in every run. `mpp` and `roi` serve where a table gives none."""
+    paths = [Path(each) for each in given]
     listed: dict[tuple[Path, Path | None], Entry] = {}
     series = _Series()
-    for path in map(Path, given):
-        if not (found := list(_from_table(path) if _is_table(path) else _from_path(path))):
-            raise MvsError(f"{path} holds no slide.\nGive slides, folders of them, or a table with the column slide.")
-        for entry in found:
+    for path in paths:
+        for entry in _entries_in(path):
             own = replace(entry, roi=entry.roi or roi)
             if own.mpp is None and mpp is not None:
                 own = replace(own, mpp=mpp, is_shared=True)
             key = series.main_file(own.slide), own.roi and own.roi.resolve()
-            if (first := listed.setdefault(key, own)).mpp != own.mpp and first is not own:
-                listed[key] = replace(first, problem=f"{own.slide} is listed with two pixel sizes.\nKeep one.")
+            if key not in listed:
+                listed[key] = own
+            elif listed[key].mpp != own.mpp:
+                listed[key] = replace(listed[key], problem=f"{own.slide} is listed with two pixel sizes.\nKeep one.")
+    entries = _by_lasting_key(listed)
+    if len(entries) == 1 and not any(map(_is_many, paths)):
+        return {key: replace(entry, is_shared=False) for key, entry in entries.items()}
+    return entries
+
+
+def _entries_in(path: Path) -> list[Entry]:
+    found = list(_from_table(path) if _is_table(path) else _from_path(path))
+    if not found:
+        raise MvsError(f"{path} holds no slide.\nGive slides, folders of them, or a table with the column slide.")
+    return found
+
+
+def _by_lasting_key(listed: dict[tuple[Path, Path | None], Entry]) -> dict[str, Entry]:
+    """A slide is known by its path. If it is listed with several ROIs, each adds its own to the key and the name."""
     times = Counter(slide for slide, _ in listed)
     entries = {}
     for (slide, own_roi), entry in listed.items():
@@ -82,8 +98,6 @@ def list_slides(given: Sequence[PathLike], *, mpp: float | None, roi: Path | Non
             entries[f"{slide}|{own_roi}"] = replace(entry, called=called)
         else:
             entries[str(slide)] = entry
-    if len(entries) == 1 and not any(map(_is_many, map(Path, given))):
-        return {key: replace(entry, is_shared=False) for key, entry in entries.items()}
     return entries
 
 
@@ -104,7 +118,8 @@ class _Series:
         self._main: dict[Path, dict[Path, Path]] = {}
 
     def main_file(self, path: Path) -> Path:
-        if not is_dicom(path := path.parent.resolve() / path.name):
+        path = path.parent.resolve() / path.name
+        if not is_dicom(path):
             return path.resolve()
         from multivstain.slides.readers.dicom import main_files
 
@@ -122,7 +137,9 @@ def _from_table(table: Path) -> Iterator[Entry]:
                 slide = table.with_name(f"line {row.line} of {table.stem}")
                 raise row.error("column slide is empty.\nFill it in, or remove the line.")
             mpp = row.number("mpp")
-            yield from (replace(entry, mpp=mpp, roi=roi) for entry in list(_from_path(slide)) or [Entry(slide, slide)])
+            # A folder without slides stays on the list, so that its line fails in plain sight.
+            for entry in list(_from_path(slide)) or [Entry(slide, slide)]:
+                yield replace(entry, mpp=mpp, roi=roi)
         except MvsError as error:
             yield Entry(slide, slide, problem=str(error))
 
@@ -133,17 +150,22 @@ def _from_path(path: Path) -> Iterator[Entry]:
         return
     seen = set()
     unreadable = list[OSError]()
-    for name, folders, names in os.walk(path, onerror=unreadable.append, followlinks=True):
-        if (folder := Path(name)).resolve() in seen:
-            folders.clear()
+    for parent, subfolders, names in os.walk(path, onerror=unreadable.append, followlinks=True):
+        folder = Path(parent)
+        # Links can lead in a circle.
+        if folder.resolve() in seen:
+            subfolders.clear()
             continue
         seen.add(folder.resolve())
         files = [folder / name for name in sorted(names) if not name.startswith(".")]
-        parts = {file.stem for file in files if file.suffix.lower() == ".mrxs"}
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")) and name not in parts)
-        stores = [name for name in folders if is_zarr(folder / name)]
-        folders[:] = [name for name in folders if name not in stores]
-        yield from (Entry(folder / name, folder / name) for name in stores)
+        # A MIRAX slide keeps its pixels in a folder of its own name.
+        mirax_folders = {file.stem for file in files if file.suffix.lower() == ".mrxs"}
+        visible = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
+        candidates = [name for name in visible if name not in mirax_folders]
+        zarr_stores = [name for name in candidates if is_zarr(folder / name)]
+        # The walk enters only those that stay in its list.
+        subfolders[:] = [name for name in candidates if name not in zarr_stores]
+        yield from (Entry(folder / name, folder / name) for name in zarr_stores)
         yield from _in_folder(folder, files)
     for error in unreadable:
         folder = Path(error.filename)
@@ -151,6 +173,7 @@ def _from_path(path: Path) -> Iterator[Entry]:
 
 
 def _in_folder(folder: Path, files: Sequence[Path]) -> list[Entry]:
+    """The slides among a folder's own files, without their labels, thumbnails and stains."""
     scans = [file for file in files if file.suffix.lower() in _SCANS]
     companions = {companion for scan in scans for companion in companions_of(scan)}
     names = {name.casefold() for scan in scans for name in (scan.name, bare_name(scan))}
@@ -164,8 +187,9 @@ def _in_folder(folder: Path, files: Sequence[Path]) -> list[Entry]:
         return suffix in _SCANS
 
     slides = list(filter(is_slide, files))
-    if images := [file for file in files if file.suffix.lower() in (*_PICTURES, *_SCANS) and file not in slides]:
-        log.info("Passing over %d sidecars and stains in %s, such as %s.", len(images), folder, images[0].name)
+    left_out = [file for file in files if file.suffix.lower() in (*_PICTURES, *_SCANS) and file not in slides]
+    if left_out:
+        log.info("Passing over %d sidecars and stains in %s, such as %s.", len(left_out), folder, left_out[0].name)
     others = [file for file in files if file.suffix.lower() not in (*_PICTURES, *_SCANS)]
     if not any(file.suffix.lower() == ".dcm" or is_dicom(file) for file in others):
         return [Entry(slide, slide) for slide in slides]
@@ -173,7 +197,9 @@ def _in_folder(folder: Path, files: Sequence[Path]) -> list[Entry]:
 
     series = sorted(set(main_files(folder).values()))
     # A series' files have meaningless names, so one that has a folder to itself takes the folder's.
-    return [Entry(series[0], folder)] if len(series) == 1 and not slides else [Entry(s, s) for s in slides + series]
+    if len(series) == 1 and not slides:
+        return [Entry(series[0], folder)]
+    return [Entry(slide, slide) for slide in slides + series]
 
 
 def _is_ours(file: Path) -> bool:

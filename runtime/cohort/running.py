@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from multivstain.errors import MvsError
 from multivstain.files import PathLike, partial_of
@@ -17,11 +17,14 @@ from multivstain.runtime.cohort.listing import list_slides
 from multivstain.runtime.cohort.summary import SUMMARY
 from multivstain.runtime.cohort.task import Result, Task
 from multivstain.runtime.model import Model, load_model
-from multivstain.runtime.options import Options
+from multivstain.runtime.options import OptionKeywords, Options
 from multivstain.runtime.outputs import is_folder
 
 # The whole summary is written each time, which for many quick slides would outweigh them.
 _RECORD_EVERY_S = 2
+
+# Takes tasks and the keyword `wait`, and gives each task with its result as it ends.
+RunTasks = Callable[..., Iterator[tuple[Task, Result]]]
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +37,7 @@ def stain_cohort(
     scheduler: str | None = None,
     overwrite: bool = False,
     progress: bool = False,
-    **options: Any,
+    **options: Unpack[OptionKeywords],
 ) -> list[Result]:
     """Stain slides, folders of them, or tables of them into the folder `out`. The `options` are those of `stain`.
 
@@ -43,9 +46,10 @@ def stain_cohort(
     """
     model = load_model(model)
     chosen = Options(**options)
-    given = [Path(each) for each in (slides if isinstance(slides, list | tuple) else [slides])]  # type: ignore[arg-type]
-    # The machine that hands out the work need not have a GPU.
-    (replace(chosen, backend="cpu") if scheduler else chosen).setup(model)
+    given = [Path(slides)] if isinstance(slides, str | os.PathLike) else [Path(each) for each in slides]
+    # A bad option is refused before any slide is opened. The machine that hands out the work need not have a GPU.
+    checked_here = replace(chosen, backend="cpu") if scheduler else chosen
+    checked_here.setup(model)
     ledger = Ledger(Path(out)) if is_folder(out) else None
     if ledger and Path(out, SUMMARY).resolve() in map(Path.resolve, given):
         raise MvsError(f"{Path(out, SUMMARY)} is written anew by every run.\nGive a copy of it.")
@@ -53,7 +57,7 @@ def stain_cohort(
     if not ledger and len(entries) > 1:
         raise MvsError(f"{len(entries)} slides cannot share the file {out}.\nGive -o a folder.")
     with ExitStack() as stack:
-        run: Callable[..., Iterator[tuple[Task, Result]]] = partial(_in_turn, model=model, progress=progress)
+        run: RunTasks = partial(_in_turn, model=model, progress=progress)
         if scheduler:
             from multivstain.runtime.cohort.cluster import Cluster
 
@@ -61,8 +65,10 @@ def stain_cohort(
         outputs = ledger.outputs_for(entries) if ledger else dict.fromkeys(entries, Path(out))
         again = overwrite and not ledger
         tasks = [Task(key, entry, outputs[key], chosen, overwrite, again) for key, entry in entries.items()]
+        if scheduler:
+            tasks = [task.absolute() for task in tasks]
         log.info("%s", model.card.describe())
-        results = _run_all([task.absolute() for task in tasks] if scheduler else tasks, run, ledger)
+        results = _run_all(tasks, run, ledger)
     return [results[key] for key in entries]
 
 
@@ -70,9 +76,7 @@ def _in_turn(tasks: Sequence[Task], *, wait: bool, model: Model, progress: bool)
     return ((task, task.run(model, wait=wait, progress=progress)) for task in tasks)
 
 
-def _run_all(
-    tasks: Sequence[Task], run: Callable[..., Iterator[tuple[Task, Result]]], ledger: Ledger | None
-) -> dict[str, Result]:
+def _run_all(tasks: Sequence[Task], run: RunTasks, ledger: Ledger | None) -> dict[str, Result]:
     """Slides that other runs hold are waited for at the end, and taken over if such a run has died."""
     results: dict[str, Result] = {}
     unrecorded: dict[str, Result] = {}
@@ -80,7 +84,8 @@ def _run_all(
     waiting = sorted(tasks, key=lambda task: os.path.exists(partial_of(task.output)))  # noqa: PTH110
     recorded = time.monotonic()
     for wait in (False, True):
-        for task, result in run([task for task in waiting if task.key not in results], wait=wait):
+        unfinished = [task for task in waiting if task.key not in results]
+        for task, result in run(unfinished, wait=wait):
             if result.state == "busy":
                 log.info("Another run is staining %s.", result.slide)
                 continue

@@ -29,7 +29,10 @@ def write_summary(folder: Path, lines: Iterable[Mapping[str, object]]) -> None:
         by_output.setdefault(row.text("output"), []).append(row)
     merged: list[Mapping[str, object]] = []
     for output, line in ours.items():
-        merged += [{**line, **_added(row)} for row in by_output.get(output, ())] or [line]
+        if output in by_output:
+            merged += [{**line, **_added(row)} for row in by_output[output]]
+        else:
+            merged.append(line)
     for row in before:
         if row.text("output") not in ours and any(_added(row).values()):
             merged.append({name: row.text(name) for name in COLUMNS} | _added(row))
@@ -45,4 +48,5 @@ def is_line_of_summary(row: Row) -> bool:
 
 
 def _added(row: Row) -> dict[str, str]:
+    """The cells of the columns that users have added, under their own titles."""
     return {row.title(name): text for name, text in row.cells.items() if name not in COLUMNS}

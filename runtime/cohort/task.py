@@ -12,6 +12,7 @@ from multivstain.runtime.cohort.listing import Entry
 from multivstain.runtime.model import Model
 from multivstain.runtime.options import Options
 from multivstain.runtime.staining import Staining, Summary
+from multivstain.slides.output.metadata import Metadata
 from multivstain.slides.slide import Slide
 
 State = Literal["stained", "skipped", "stale", "passed over", "failed", "busy"]
@@ -21,7 +22,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Result:
-    """`scanner_in_training` is None where the slide or the model's card does not tell. `summary` is a sound stain's."""
+    """How one slide fared. It has a `summary` if it has a sound stain, whether new or skipped.
+
+    `scanner_in_training` is None where the slide or the model's card does not tell.
+    """
 
     slide: Path
     output: Path
@@ -35,7 +39,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Task:
-    """`overwrite` replaces a stale output, and `again` a finished one too."""
+    """One slide to stain. `overwrite` replaces a stale output, and `again` a finished one too."""
 
     key: str
     entry: Entry
@@ -45,8 +49,9 @@ class Task:
     again: bool = False
 
     def absolute(self) -> "Task":
-        """For a process in another folder."""
-        entry = replace(self.entry, slide=self.entry.slide.absolute(), roi=self.entry.roi and self.entry.roi.absolute())
+        """The same task with absolute paths, for a process in another folder."""
+        roi = self.entry.roi and self.entry.roi.absolute()
+        entry = replace(self.entry, slide=self.entry.slide.absolute(), roi=roi)
         return replace(self, entry=entry, output=self.output.absolute())
 
     def failed(self, reason: str) -> Result:
@@ -61,8 +66,7 @@ class Task:
         try:
             options = replace(self.options, mpp=self.entry.pixel_size(), roi=self.entry.roi)
             with Slide(self.entry.slide, mpp=options.mpp, colour=model.card.colour) as slide:
-                known = [name.casefold() for name in model.card.training.scanners]
-                seen = slide.scanner.casefold() in known if known and slide.scanner else None
+                seen = _was_in_training(slide.scanner, model)
                 result = replace(result, scanner=slide.scanner, scanner_in_training=seen)
                 with claimed(self.output, wait=wait):
                     result = self._unless_done(Staining(slide, model, options), slide, result, progress=progress)
@@ -78,19 +82,32 @@ class Task:
     def _unless_done(self, staining: Staining, slide: Slide, result: Result, *, progress: bool) -> Result:
         is_input = self.output.exists() and any(map(self.output.samefile, slide.files))
         if self.output.is_file() and not self.again and not is_input:
-            # Only a rerun pays for importing Dask.
-            from multivstain.slides.output.reader import open_stained
-
-            try:
-                with open_stained(self.output) as stain:
-                    metadata = stain.metadata
-            except SlideError:
-                change: str | None = "it is damaged, or is no stain of this release"
-            else:
-                if not (change := staining.change_since(metadata.provenance)):
+            change: str | None = "it is damaged, or is no stain of this release"
+            if metadata := _metadata_of(self.output):
+                change = staining.change_since(metadata.provenance)
+                if not change:
                     return replace(result, state="skipped", summary=Summary.of(slide.path, self.output, metadata))
             if not self.overwrite:
                 reason = f"{self.output} already exists, but {change}.\nPass --overwrite to replace it."
                 return replace(result, state="stale", reason=printable(reason))
         summary = staining.write(self.output, overwrite=self.overwrite, progress=progress)
         return replace(result, state="stained", reason="" if summary.stained_mm2 else "no tissue", summary=summary)
+
+
+def _was_in_training(scanner: str, model: Model) -> bool | None:
+    known = [name.casefold() for name in model.card.training.scanners]
+    if not known or not scanner:
+        return None
+    return scanner.casefold() in known
+
+
+def _metadata_of(output: Path) -> Metadata | None:
+    """None if the file cannot be read as a stain."""
+    # Only a rerun pays for importing Dask.
+    from multivstain.slides.output.reader import open_stained
+
+    try:
+        with open_stained(output) as stain:
+            return stain.metadata
+    except SlideError:
+        return None

@@ -22,12 +22,16 @@ class Builder:
     def add(self, operator: str, *inputs: str | NDArray[Any], **attributes: Any) -> str:
         """Append a node, storing each array as a float32 or int64 constant, and return the name of its result."""
         name = f"{self._prefix}{operator.lower()}{len(self.nodes)}"
-        names = [value if isinstance(value, str) else f"{name}.{index}" for index, value in enumerate(inputs)]
-        for value, value_name in zip(inputs, names, strict=True):
-            if not isinstance(value, str):
-                stored = value.astype(np.float32 if value.dtype.kind == "f" else np.int64)
-                self.constants.append(numpy_helper.from_array(stored, value_name))
-        self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
+        input_names = [
+            value if isinstance(value, str) else self._constant(f"{name}.{index}", value)
+            for index, value in enumerate(inputs)
+        ]
+        self.nodes.append(helper.make_node(operator, input_names, [name], name, **attributes))
+        return name
+
+    def _constant(self, name: str, value: NDArray[Any]) -> str:
+        stored = value.astype(np.float32 if value.dtype.kind == "f" else np.int64)
+        self.constants.append(numpy_helper.from_array(stored, name))
         return name
 
     def name_last(self, name: str) -> None:

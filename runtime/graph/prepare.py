@@ -66,7 +66,8 @@ def prepared(model: onnx.ModelProto, tail: Tail, *, half: bool) -> onnx.ModelPro
     output = graph.output.pop()
     value = output.name
     new = Builder("tail/")
-    if tail.channels != tuple(range(output.type.tensor_type.shape.dim[1].dim_value)):
+    channel_count = output.type.tensor_type.shape.dim[1].dim_value
+    if tail.channels != tuple(range(channel_count)):
         value = new.add("Gather", value, np.array(tail.channels), axis=1)
     if half:
         value = new.add("Cast", value, to=TensorProto.FLOAT)
@@ -74,7 +75,9 @@ def prepared(model: onnx.ModelProto, tail: Tail, *, half: bool) -> onnx.ModelPro
     new.name_last(CHECKSUM)
     value = new.add("Clip", value, np.array(0.0), np.array(1.0))
     if tail.uint8:
-        new.add("Cast", new.add("Round", new.add("Mul", value, np.array(255.0))), to=TensorProto.UINT8)
+        value = new.add("Mul", value, np.array(255.0))
+        value = new.add("Round", value)
+        new.add("Cast", value, to=TensorProto.UINT8)
     new.name_last(STAIN)
     graph.node.extend(new.nodes)
     graph.initializer.extend(new.constants)

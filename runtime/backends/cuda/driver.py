@@ -1,4 +1,8 @@
-"""The NVIDIA driver, called directly: it is on every machine with such a GPU, and needs no import time."""
+"""The NVIDIA driver, called directly: it is on every machine with such a GPU, and needs no import time.
+
+NVIDIA's cuda-bindings has no build for macOS, and would add its import to the start of every run.
+The tests compare the signatures and the structure below with cuda.h.
+"""
 
 import ctypes
 import sys
@@ -15,28 +19,32 @@ from multivstain.errors import BackendError
 from multivstain.runtime.backends.cuda.streams import Device, Stream
 from multivstain.runtime.backends.interface import GPU_OUT_OF_MEMORY
 
-_OUT_OF_MEMORY = 2
-_ON_DEVICE = 2
-_NON_BLOCKING = _PORTABLE = 1
+_OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
+_ON_DEVICE = 2  # CU_MEMORYTYPE_DEVICE
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+_PORTABLE = 1  # CU_MEMHOSTALLOC_PORTABLE
 # A blocking event sleeps where a stream's own wait would spin on a core that decoding needs.
-_BLOCKING_AND_UNTIMED = 3
+_BLOCKING_AND_UNTIMED = 3  # CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING
 
 
 class Copy2D(ctypes.Structure):
+    """The driver's CUDA_MEMCPY2D."""
+
     _fields_ = (
-        *(
-            (f"{side}{name}", kind)
-            for side in ("src", "dst")
-            for name, kind in (
-                ("XInBytes", c_size_t),
-                ("Y", c_size_t),
-                ("MemoryType", c_int),
-                ("Host", c_void_p),
-                ("Device", c_uint64),
-                ("Array", c_void_p),
-                ("Pitch", c_size_t),
-            )
-        ),
+        ("srcXInBytes", c_size_t),
+        ("srcY", c_size_t),
+        ("srcMemoryType", c_int),
+        ("srcHost", c_void_p),
+        ("srcDevice", c_uint64),
+        ("srcArray", c_void_p),
+        ("srcPitch", c_size_t),
+        ("dstXInBytes", c_size_t),
+        ("dstY", c_size_t),
+        ("dstMemoryType", c_int),
+        ("dstHost", c_void_p),
+        ("dstDevice", c_uint64),
+        ("dstArray", c_void_p),
+        ("dstPitch", c_size_t),
         ("WidthInBytes", c_size_t),
         ("Height", c_size_t),
     )
@@ -85,12 +93,14 @@ def library() -> Any:
 
 
 def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(library(), name)(*arguments):
-        if status == _OUT_OF_MEMORY:
-            raise BackendError(GPU_OUT_OF_MEMORY)
+    status = getattr(library(), name)(*arguments)
+    if status == _OUT_OF_MEMORY:
+        raise BackendError(GPU_OUT_OF_MEMORY)
+    if status:
         text = c_char_p()
         library().cuGetErrorName(status, byref(text))
-        raise BackendError(f"{name} failed: {(text.value or b'?').decode()}.\nCheck the GPU with nvidia-smi.")
+        error_name = (text.value or b"?").decode()
+        raise BackendError(f"{name} failed: {error_name}.\nCheck the GPU with nvidia-smi.")
 
 
 def _get(name: str, *arguments: Any) -> int:
@@ -144,18 +154,25 @@ class DriverDevice(Device):
         return stream
 
     def allocate(self, count: int, *, pinned: bool) -> tuple[int, Callable[[], object]]:
-        address = _get("cuMemHostAlloc", count, _PORTABLE) if pinned else _get("cuMemAlloc_v2", count)
-        return address, lambda: _call("cuMemFreeHost" if pinned else "cuMemFree_v2", address)
+        if pinned:
+            address = _get("cuMemHostAlloc", count, _PORTABLE)
+            return address, lambda: _call("cuMemFreeHost", address)
+        address = _get("cuMemAlloc_v2", count)
+        return address, lambda: _call("cuMemFree_v2", address)
 
 
 def copy_rows(target: int, source: int, *, source_pitch: int, row_bytes: int, rows: int, stream: int) -> None:
     """Queue a copy, within the current GPU, of spaced rows to adjoining ones."""
     copy = Copy2D(
-        srcMemoryType=_ON_DEVICE, srcDevice=source, srcPitch=source_pitch, WidthInBytes=row_bytes, Height=rows
+        srcMemoryType=_ON_DEVICE,
+        srcDevice=source,
+        srcPitch=source_pitch,
+        dstMemoryType=_ON_DEVICE,
+        dstDevice=target,
+        dstPitch=row_bytes,
+        WidthInBytes=row_bytes,
+        Height=rows,
     )
-    copy.dstMemoryType = _ON_DEVICE
-    copy.dstDevice = target
-    copy.dstPitch = row_bytes
     _call("cuMemcpy2DAsync_v2", byref(copy), stream)
 
 

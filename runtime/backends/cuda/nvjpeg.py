@@ -81,14 +81,16 @@ class Decoder:
     def __init__(self, gpu: int, *, interpolates_chroma: bool) -> None:
         self.device = DriverDevice(gpu)
         self._tiles = Buffer(self.device)
+        # The number of tiles and the output format that nvJPEG is initialised for.
         self._batch = (0, 0)
-        self._handle, self._state = handle, state = c_void_p(), c_void_p()
+        self._handle = c_void_p()
+        self._state = c_void_p()
         backend = CONSTANTS["NVJPEG_BACKEND_GPU_HYBRID"]
         flags = CONSTANTS["NVJPEG_FLAGS_UPSAMPLING_WITH_INTERPOLATION"] if interpolates_chroma else 0
         with self.device.current():
-            _call("nvjpegCreateEx", backend, None, None, flags, byref(handle))
-            _call("nvjpegJpegStateCreate", handle, byref(state))
-        self.device.release_with(self, partial(_destroy, handle, state))
+            _call("nvjpegCreateEx", backend, None, None, flags, byref(self._handle))
+            _call("nvjpegJpegStateCreate", self._handle, byref(self._state))
+        self.device.release_with(self, partial(_destroy, self._handle, self._state))
 
     def decode(self, mosaic: Mosaic, address: int, stream: int) -> None:
         """Tiles are decoded side by side, and the wanted part is then copied once."""
@@ -123,12 +125,13 @@ class Decoders:
     """One for each stream and kind of work. They are slow to make, so they outlive a slide."""
 
     def __init__(self) -> None:
-        self._made: dict[tuple[int, int, bool], Decoder] = {}
+        self._decoders: dict[tuple[int, int, bool], Decoder] = {}
 
     def decode(self, mosaic: Mosaic, address: int, gpu: int, stream: int) -> None:
-        if (key := (gpu, stream, mosaic.interpolates_chroma)) not in self._made:
-            self._made[key] = Decoder(gpu, interpolates_chroma=mosaic.interpolates_chroma)
-        self._made[key].decode(mosaic, address, stream)
+        key = gpu, stream, mosaic.interpolates_chroma
+        if key not in self._decoders:
+            self._decoders[key] = Decoder(gpu, interpolates_chroma=mosaic.interpolates_chroma)
+        self._decoders[key].decode(mosaic, address, stream)
 
 
 @dataclass(frozen=True)

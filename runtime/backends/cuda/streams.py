@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -60,6 +61,11 @@ class Device(ABC):
         return np.frombuffer(memoryview(memory), np.uint8)
 
 
+def _call_each(functions: list[Callable[[], object]]) -> None:
+    for function in functions:
+        function()
+
+
 class Buffer:
     """Device memory that grows on demand. Its stream must be idle when it does."""
 
@@ -68,7 +74,8 @@ class Buffer:
         self._address = 0
         self._count = 0
         self._free: list[Callable[[], object]] = []
-        device.release_with(self, lambda free=self._free: [each() for each in free])  # type: ignore[misc]
+        # The release holds the list and not the buffer, which it would keep alive.
+        device.release_with(self, partial(_call_each, self._free))
 
     def holding(self, count: int) -> int:
         """The address of at least `count` bytes."""

@@ -103,7 +103,8 @@ def _key(request: Request, gpu: int) -> Key:
 
 
 def _cached(key: Key) -> Path:
-    return cache_folder() / f"{key.model_hash[:16]}-{hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:16]}.engine"
+    key_hash = hashlib.sha256(msgspec.json.encode(key)).hexdigest()
+    return cache_folder() / f"{key.model_hash[:16]}-{key_hash[:16]}.engine"
 
 
 def _label_path(engine: Path) -> Path:
@@ -126,9 +127,12 @@ def _plan(request: Request) -> bytes:
     # By the path it finds any weights that lie beside the model.
     if not parser.parse(graph.SerializeToString(), str(request.model.path)):
         raise BackendError(f"TensorRT cannot read the model: {parser.get_error(0)}\nChoose another --backend.")
-    least, most = card.geometry.least_side + card.geometry.context, (1, request.most_side, request.most_side, 3)
+    least_side = card.geometry.least_side + card.geometry.context
+    smallest = (1, least_side, least_side, 3)
+    largest = (1, request.most_side, request.most_side, 3)
     profile = builder.create_optimization_profile()
-    profile.set_shape(network.get_input(0).name, (1, least, least, 3), most, most)
+    # The middle shape is the one that the engine is tuned for.
+    profile.set_shape(network.get_input(0).name, smallest, largest, largest)
     config = builder.create_builder_config()
     config.add_optimization_profile(profile)
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, _WORKSPACE_BYTES)

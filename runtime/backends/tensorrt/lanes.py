@@ -41,10 +41,8 @@ class TensorRt:
             if not engine and self._may_build:
                 engine = runtime.deserialize_cuda_engine(engines.build(self._request, device.index))
         if not engine:
-            raise BackendError(
-                "No engine fits this model, TensorRT version, GPU and options.\n"
-                + ("Choose another --backend." if self._may_build else "To build one, pass --backend tensorrt.")
-            )
+            fix = "Choose another --backend." if self._may_build else "To build one, pass --backend tensorrt."
+            raise BackendError(f"No engine fits this model, TensorRT version, GPU and options.\n{fix}")
         return runtime, engine
 
     def _launcher(self, device: PycudaDevice, runtime: Any, engine: Any, stream: int) -> Launch:
@@ -58,7 +56,7 @@ class TensorRt:
 
 
 def _launch(held: tuple[Any, Any, Any], scratch: Buffer, input_name: str, stream: int, at: Addresses) -> None:
-    context = held[-1]
+    _runtime, _engine, context = held
     refusal = BackendError(f"TensorRT refused a window of shape {at.window_shape}.\nChoose another --backend.")
     if not context.set_input_shape(input_name, at.window_shape):
         raise refusal

@@ -1,7 +1,7 @@
 """Running an ONNX graph in torch, operator by operator. It knows no architecture."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import torch
@@ -40,7 +40,8 @@ def _slice(x: Tensor, starts: list[int], ends: list[int], axes: list[int]) -> Te
 
 def _pad(x: Tensor, pads: list[int], *, mode: bytes) -> Tensor:
     _, _, top, left, _, _, bottom, right = pads
-    return functional.pad(x, (left, right, top, bottom), {b"edge": "replicate"}.get(mode, mode.decode()))
+    torch_mode = "replicate" if mode == b"edge" else mode.decode()
+    return functional.pad(x, (left, right, top, bottom), torch_mode)
 
 
 def _depth_to_space(x: Tensor, *, blocksize: int) -> Tensor:
@@ -79,6 +80,16 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
 _HOST_CONSTANTS = ("Clip", "Pad", "Resize", "Slice")
 
 
+class _Step(NamedTuple):
+    """One node of the graph. No later step needs the values that are `spent`."""
+
+    operator: Callable[..., Tensor]
+    inputs: list[str]
+    attributes: dict[str, Any]
+    output: str
+    spent: set[str]
+
+
 class TorchGraph:
     """Calling it maps the graph's one input to its outputs. Threads may share it."""
 
@@ -96,16 +107,11 @@ class TorchGraph:
             array = numpy_helper.to_array(tensor)
             self._constants[tensor.name] = array.tolist() if tensor.name in on_host else _on_device(array, device)
         last_use = {name: index for index, node in enumerate(graph.node) for name in node.input}
-        self._steps = [
-            (
-                OPERATORS[node.op_type],
-                list(node.input),
-                attributes_of(node),
-                node.output[0],
-                {name for name in node.input if last_use[name] == index} - {*self._outputs},
-            )
-            for index, node in enumerate(graph.node)
-        ]
+        self._steps: list[_Step] = []
+        for index, node in enumerate(graph.node):
+            spent = {name for name in node.input if last_use[name] == index and name not in self._outputs}
+            step = _Step(OPERATORS[node.op_type], list(node.input), attributes_of(node), node.output[0], spent)
+            self._steps.append(step)
 
     @torch.no_grad()
     def __call__(self, image: Tensor) -> list[Tensor]:

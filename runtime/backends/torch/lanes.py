@@ -120,7 +120,8 @@ class _CudaLane:
     def prepare(self, shape: tuple[int, int]) -> None:
         def capture() -> None:
             # cuDNN chooses its kernels on the first call, and may not do so during a capture.
-            self._computed(image := torch.zeros((1, *shape, 3), dtype=torch.uint8, device=self._device))
+            image = torch.zeros((1, *shape, 3), dtype=torch.uint8, device=self._device)
+            self._computed(image)
             self._capture(image)
 
         self._captured = {}
@@ -133,7 +134,9 @@ class _CudaLane:
             self._fill(image, window)
             if captured:
                 captured.graph.replay()
-            values, checksum = captured.results if captured else self._computed(image)
+                values, checksum = captured.results
+            else:
+                values, checksum = self._computed(image)
             torch.from_numpy(out).copy_(values, non_blocking=True)
             self._checksum.copy_(checksum, non_blocking=True)
             if not captured and len(self._captured) < _MOST_GRAPHS:
@@ -146,7 +149,8 @@ class _CudaLane:
         pixels = np.empty(window.shape, np.uint8)
 
         def decode() -> None:
-            self._fill(image := self._new_image(window.shape), window)
+            image = self._new_image(window.shape)
+            self._fill(image, window)
             self._wait()
             torch.from_numpy(pixels).copy_(image[0])
 
@@ -154,7 +158,10 @@ class _CudaLane:
         return pixels
 
     def _finished(self, work: Callable[[], None]) -> None:
-        """After a failure too, no queued copy may outlive its arrays."""
+        """Do `work` on the lane's thread and stream, and wait for both.
+
+        After a failure too, no queued copy may outlive its arrays.
+        """
 
         def on_stream() -> None:
             with _explained(), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
