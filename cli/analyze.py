@@ -36,20 +36,30 @@ def main(stain: Path, he: Path | None, out: Path, **options: Any) -> Outcome:
     if stain.suffix.lower() in TABLE_SUFFIXES:
         if he or options["annotations"] or options["nuclei"]:
             raise MvsError("A cohort's slides, annotations and nuclei are columns of its table.\nLeave out the option.")
-        from multivstain.analysis.slide.cohort import analyze_cohort
-
-        cohort = analyze_cohort(stain, out, **options, progress=True)
-        lines = [f"{name}: {_in_words(each.regions[0])}" for name, each in cohort.slides.items()]
-        written = " and ".join(str(path) for path in (cohort.table, cohort.anndata) if path)
-        done = f"Kept {written} as they were, since a slide in them failed." if cohort.kept else f"Wrote {written}."
-        return Outcome(cohort, "\n".join([*lines, done]), problems=list(cohort.failed.values()))
+        return _of_cohort(stain, out, options)
     if he is None:
         raise MvsError(f"Nuclei are found on the H&E.\nPass the slide that {stain} was made from with --he.")
+    return _of_slide(stain, he, out, options)
+
+
+def _of_slide(stain: Path, he: Path, out: Path, options: dict[str, Any]) -> Outcome:
     from multivstain.analysis.slide.analyzing import analyze
 
     result = analyze(stain, he, out, **options, progress=True)
-    lines = [*result.notes, _in_words(result.regions[0]), str(result.regions[0]["reason"])]
-    return Outcome(result, "\n".join([*lines, f"Wrote {out / 'cells.csv'} and {out / 'report.html'}."]))
+    whole_slide = result.regions[0]
+    lines = [*result.notes, _in_words(whole_slide), str(whole_slide["reason"])]
+    lines.append(f"Wrote {out / 'cells.csv'} and {out / 'report.html'}.")
+    return Outcome(result, "\n".join(lines))
+
+
+def _of_cohort(table: Path, out: Path, options: dict[str, Any]) -> Outcome:
+    from multivstain.analysis.slide.cohort import analyze_cohort
+
+    cohort = analyze_cohort(table, out, **options, progress=True)
+    lines = [f"{name}: {_in_words(result.regions[0])}" for name, result in cohort.slides.items()]
+    files = " and ".join(str(path) for path in (cohort.table, cohort.anndata) if path)
+    lines.append(f"Kept {files} as they were, since a slide in them failed." if cohort.kept else f"Wrote {files}.")
+    return Outcome(cohort, "\n".join(lines), problems=list(cohort.failed.values()))
 
 
 def _in_words(line: dict[str, Any]) -> str:

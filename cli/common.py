@@ -34,7 +34,9 @@ overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what 
 
 
 def names(text: str) -> list[str]:
-    if not (found := [name.strip() for name in text.split(",") if name.strip()]):
+    """The type of an option that takes names between commas."""
+    found = [name.strip() for name in text.split(",") if name.strip()]
+    if not found:
         raise ValueError("it names nothing")
     return found
 
@@ -51,8 +53,6 @@ def command(function: Callable[..., Outcome]) -> click.Command:
     @click.version_option(__version__)
     @functools.wraps(function)
     def run(*, as_json: bool, **options: Any) -> None:
-        import msgspec
-
         log = logging.getLogger("multivstain")
         log.handlers = [_AboveTheBar()]
         log.setLevel(logging.INFO)
@@ -67,14 +67,12 @@ def command(function: Callable[..., Outcome]) -> click.Command:
         except ModuleNotFoundError as error:
             if error.name not in _OPTIONAL:
                 raise
-            extra = _EXTRA_OF_COMMAND.get(function.__module__.rpartition(".")[2], "train")
+            command_name = function.__module__.rpartition(".")[2]
+            extra = _EXTRA_OF_COMMAND.get(command_name, "train")
             raise click.ClickException(
                 f'This command needs {error.name}.\nIn the project\'s folder, run: pip install ".[{extra}]"'
             ) from error
-        for problem in dict.fromkeys(outcome.problems):
-            click.echo(f"Error: {problem}", err=True)
-        if as_json or outcome.text:
-            click.echo(msgspec.json.encode(outcome.result, enc_hook=printable) if as_json else printable(outcome.text))
+        _print(outcome, as_json=as_json)
         if outcome.failed or outcome.problems:
             sys.exit(1)
 
@@ -83,7 +81,20 @@ def command(function: Callable[..., Outcome]) -> click.Command:
     return run
 
 
+def _print(outcome: Outcome, *, as_json: bool) -> None:
+    import msgspec
+
+    for problem in dict.fromkeys(outcome.problems):
+        click.echo(f"Error: {problem}", err=True)
+    if as_json:
+        click.echo(msgspec.json.encode(outcome.result, enc_hook=printable))
+    elif outcome.text:
+        click.echo(printable(outcome.text))
+
+
 class _AboveTheBar(logging.Handler):
+    """Writes log lines to standard error without tearing a progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 

@@ -41,25 +41,28 @@ def main(data: tuple[Path, ...], models: tuple[str, ...], out: Path, **options: 
     result = evaluate(pairs, models, out, slides=slides, **options, progress=True)
     lines = list(result.notes)
     for model, markers in result.scores.items():
-        lines += [f"{title} of {model}: {', '.join(parts)}" for title, parts in _in_words(markers).items() if parts]
-    return Outcome(result, "\n".join([*lines, f"Wrote {result.metrics} and {result.report}."]))
+        for title, figures in _in_words(markers).items():
+            if figures:
+                lines.append(f"{title} of {model}: {', '.join(figures)}")
+    lines.append(f"Wrote {result.metrics} and {result.report}.")
+    return Outcome(result, "\n".join(lines))
 
 
 def _in_words(markers: dict[str, dict[str, float]]) -> dict[str, list[str]]:
-    def each_with(metric: str) -> list[tuple[str, dict[str, float]]]:
-        return [(marker, each) for marker, each in markers.items() if metric in each]
-
-    return {
-        "Pearson r": [f"{marker} {each['pearson']:.3f}" for marker, each in each_with("pearson")],
-        "Median r within a region": [
-            f"{marker} {each['pearson_median']:.2f} ({each['pearson_q1']:.2f} to {each['pearson_q3']:.2f})"
-            for marker, each in each_with("pearson_median")
-        ],
-        "Lab shift": [f"{marker} {each['lab_shift']:.2f}" for marker, each in each_with("lab_shift")],
-        "Leaks": [
-            f"{marker} in {metric.removeprefix('leak_in_')} {value:.3f}"
-            for marker, each in markers.items()
-            for metric, value in each.items()
-            if metric.startswith("leak_in_")
-        ],
-    }
+    """The main figures of one model, by their title, from each marker's scores."""
+    pearson = []
+    medians = []
+    shifts = []
+    leaks = []
+    for marker, scores in markers.items():
+        if "pearson" in scores:
+            pearson.append(f"{marker} {scores['pearson']:.3f}")
+        if "pearson_median" in scores:
+            quartiles = f"{scores['pearson_q1']:.2f} to {scores['pearson_q3']:.2f}"
+            medians.append(f"{marker} {scores['pearson_median']:.2f} ({quartiles})")
+        if "lab_shift" in scores:
+            shifts.append(f"{marker} {scores['lab_shift']:.2f}")
+        for metric, value in scores.items():
+            if metric.startswith("leak_in_"):
+                leaks.append(f"{marker} in {metric.removeprefix('leak_in_')} {value:.3f}")
+    return {"Pearson r": pearson, "Median r within a region": medians, "Lab shift": shifts, "Leaks": leaks}

@@ -1,6 +1,6 @@
 """mvs-eval-ihc."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,12 @@ from multivstain.cli.common import Outcome, command, one_of, overwrite_option
 
 
 def stain_and_numbers(count: int) -> Callable[[str], tuple[str, list[int]]]:
+    """The type of an option such as dab=120,80,40, which has `count` numbers."""
+
     def parse(text: str) -> tuple[str, list[int]]:
         stain, _, numbers = text.partition("=")
-        if len(parts := numbers.split(",")) != count:
+        parts = numbers.split(",")
+        if len(parts) != count:
             raise ValueError(f"write a stain, =, and {count} whole numbers between commas")
         return stain.strip().casefold(), list(map(int, parts))
 
@@ -48,10 +51,22 @@ def main(real: Path, virtual: Path, out: Path | None, colours: Any, samples: Any
     from multivstain.analysis.ihc.compare import compare_ihc
 
     result = compare_ihc(real, virtual, out, colours=dict(colours), samples=dict(samples), **options, progress=True)
-    columns = {"virtual": result} | ({"control": result["control"]} if "control" in result else {})
-    lines = [" " * 18 + "".join(f"{name:>11}" for name in columns)]
+    return Outcome(result, _as_table(result))
+
+
+def _as_table(result: dict[str, Any]) -> str:
+    """A line for each stain's overlap, precision and recall, with the control's beside the virtual stain's."""
+    columns = {"virtual": result}
+    if "control" in result:
+        columns["control"] = result["control"]
+    lines = [_line("", columns)]
     for key in result:
-        if key.endswith(("_jaccard", "_precision", "_recall")) and key.split("_")[0] in result["colours"]:
-            cells = ("undefined" if each.get(key) is None else f"{each[key]:.3f}" for each in columns.values())
-            lines.append(f"{key:<18}" + "".join(f"{cell:>11}" for cell in cells))
-    return Outcome(result, "\n".join(lines))
+        stain = key.split("_")[0]
+        if stain in result["colours"] and key.endswith(("_jaccard", "_precision", "_recall")):
+            values = [scores.get(key) for scores in columns.values()]
+            lines.append(_line(key, ["undefined" if value is None else f"{value:.3f}" for value in values]))
+    return "\n".join(lines)
+
+
+def _line(title: str, cells: Iterable[str]) -> str:
+    return f"{title:<18}" + "".join(f"{cell:>11}" for cell in cells)

@@ -33,7 +33,7 @@ def main(checkpoint: Path, out: Path, **options: Any) -> Outcome:
     from multivstain.export.exporting import export
 
     result = export(checkpoint, out, **options)
-    text = f"Wrote {result.model}{f' and {result.engine}' if result.engine else ''}."
+    text = f"Wrote {result.model} and {result.engine}." if result.engine else f"Wrote {result.model}."
     if result.float32_error is not None:
         half = "" if result.float16_error is None else f", and {result.float16_error:.2f} in float16"
         text += f" It differs from the checkpoint by at most {result.float32_error:.3f} of 255 in float32{half}."

@@ -36,9 +36,8 @@ def main(table: Path, out: Path, listing: bool, **options: Any) -> Outcome:
     if listing:
         from multivstain.train.prepare.listing import list_acquisitions
 
-        listed = list_acquisitions(
-            table, out, **{k: options[k] for k in ("panel", "channels", "overwrite")}, progress=True
-        )
+        wanted = {name: options[name] for name in ("panel", "channels", "overwrite")}
+        listed = list_acquisitions(table, out, **wanted, progress=True)
         return Outcome(
             listed,
             f"Found {listed.count} acquisitions. Fill in he and patient in {listed.acquisitions}, and name and keep in "
@@ -48,7 +47,7 @@ def main(table: Path, out: Path, listing: bool, **options: Any) -> Outcome:
 
     result = prepare(table, out, **options, progress=True)
     lines = [f"Accepted {result.accepted} regions, and set aside {len(result.set_aside)}: see {result.alignment}."]
-    lines += [f"Wrote {path}." for path in result.tables] or [
-        "There is nothing to train on. Check he_mpp, or add hints."
-    ]
+    lines += [f"Wrote {path}." for path in result.tables]
+    if not result.tables:
+        lines.append("There is nothing to train on. Check he_mpp, or add hints.")
     return Outcome(result, "\n".join(lines), failed=not result.tables)

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from multivstain.cli.common import Outcome, command, one_of, overwrite_option
 from multivstain.cli.stopping import stopped_at_once
+
+if TYPE_CHECKING:
+    from multivstain.runtime.cohort.task import Result
 
 
 @command
@@ -40,26 +43,39 @@ def main(slides: tuple[str, ...], model: str, out: str, **options: Any) -> Outco
     Repeat the command to go on after an interruption: finished slides are skipped.
     """
 
-    def work() -> Any:
+    def work() -> "list[Result]":
         from multivstain.runtime.cohort.running import stain_cohort
 
         return stain_cohort(slides, model, out, progress=True, **options)
 
     results = stopped_at_once(work)
-    lines = [
-        f"Wrote {made.output}: {', '.join(made.markers)} predicted over {made.stained_mm2:.2f} mm², "
-        f"in {made.seconds:.1f} s on {made.backend}."
-        if result.state == "stained"
-        else f"{made.output} is up to date."
-        for result in results
-        if (made := result.summary)
-    ]
-    if len(results) > 1:
-        states = ", ".join(f"{count} {state}" for state, count in Counter(each.state for each in results).items())
-        lines.append(f"{states}: see mvs-summary.csv in {out}.")
-    flat = [(own.pop("summary") or {}) | own for own in map(asdict, results)]
+    sound = [result for result in results if result.summary]
     # A case's folder nearly always holds immunostains. They are a problem only if there is nothing else.
-    passed_over = [result for result in results if result.state == "passed over" and any(r.summary for r in results)]
-    lines[-1:-1] = [f"Passed over {result.slide}, which looks like an immunostain." for result in passed_over]
+    passed_over = [result for result in results if result.state == "passed over"] if sound else []
     problems = [result.reason for result in results if not result.summary and result not in passed_over]
-    return Outcome({"slides": flat}, "\n".join(lines), problems=problems)
+
+    lines = [_in_words(result) for result in sound]
+    lines += [f"Passed over {result.slide}, which looks like an immunostain." for result in passed_over]
+    if len(results) > 1:
+        counts = Counter(result.state for result in results)
+        states = ", ".join(f"{count} {state}" for state, count in counts.items())
+        lines.append(f"{states}: see mvs-summary.csv in {out}.")
+    return Outcome({"slides": [_flattened(result) for result in results]}, "\n".join(lines), problems=problems)
+
+
+def _in_words(result: "Result") -> str:
+    summary = result.summary
+    assert summary is not None
+    if result.state != "stained":
+        return f"{summary.output} is up to date."
+    return (
+        f"Wrote {summary.output}: {', '.join(summary.markers)} predicted over {summary.stained_mm2:.2f} mm², "
+        f"in {summary.seconds:.1f} s on {summary.backend}."
+    )
+
+
+def _flattened(result: "Result") -> dict[str, Any]:
+    """A result's fields beside its summary's. Where both have a field, the result's holds."""
+    fields = asdict(result)
+    summary: dict[str, Any] = fields.pop("summary") or {}
+    return summary | fields

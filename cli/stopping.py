@@ -9,6 +9,11 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+# An endless wait would hold back Ctrl-C on Windows.
+_POLL_S = 0.1
+# What a shell reports for a command that Ctrl-C ended.
+_INTERRUPTED = 130
+
 
 def stopped_at_once(work: Callable[[], T]) -> T:
     """Python hears a signal only on the main thread, between calls. So that thread does nothing but wait."""
@@ -23,9 +28,9 @@ def stopped_at_once(work: Callable[[], T]) -> T:
     try:
         threading.Thread(target=run, daemon=True).start()
         while not done.done():
-            wait([done], 0.1)
+            wait([done], _POLL_S)
     except KeyboardInterrupt:
         os.write(sys.stderr.fileno(), b"\nStopped. Repeat the command to go on.\n")
         # An orderly exit would wait for the windows that the network is running.
-        os._exit(130)
+        os._exit(_INTERRUPTED)
     return done.result()

@@ -16,17 +16,19 @@ from multivstain.train.settings import Settings, option_of, read_settings
 def setting_options(function: Callable[..., Outcome]) -> Callable[..., Outcome]:
     """An option for each setting. One that is not given stays None, and so leaves the file or the preset its say."""
     for field in reversed(msgspec.structs.fields(Settings)):
-        kind, meta = get_args(field.type)
-        option = option_of(field.name)
-        default = "by method" if field.default is None else field.default
-        text = meta.description + ("" if kind is bool or default == "" else f"  [default: {default}]")
-        if kind is bool:
-            function = click.option(option, is_flag=True, default=None, help=text)(function)
-        else:
-            function = click.option(option, type=one_of(*get_args(kind)) if get_args(kind) else kind, help=text)(
-                function
-            )
+        function = _option_for(field)(function)
     return function
+
+
+def _option_for(field: msgspec.structs.FieldInfo) -> Callable[[Callable[..., Outcome]], Callable[..., Outcome]]:
+    kind, meta = get_args(field.type)
+    name = option_of(field.name)
+    if kind is bool:
+        return click.option(name, is_flag=True, default=None, help=meta.description)
+    default = "by method" if field.default is None else field.default
+    text = meta.description if default == "" else f"{meta.description}  [default: {default}]"
+    choices = get_args(kind)
+    return click.option(name, type=one_of(*choices) if choices else kind, help=text)
 
 
 @command
@@ -49,15 +51,12 @@ def main(
     from multivstain.train.loop import train
     from multivstain.train.run_folder import RunFolder
 
-    if resume and config is None and RunFolder(out).settings.exists():
-        config = RunFolder(out).settings
+    recorded = RunFolder(out).settings
+    if resume and config is None and recorded.exists():
+        config = recorded
     settings = read_settings(config, **{name: value for name, value in given.items() if value is not None})
-    if (
-        config
-        and not resume
-        and config.resolve() == RunFolder(out).settings.resolve()
-        and settings != read_settings(config)
-    ):
+    would_replace_config = config is not None and not resume and config.resolve() == recorded.resolve()
+    if would_replace_config and settings != read_settings(config):
         raise MvsError(
             f"{config} is an input, and is where this run would record its other settings.\n"
             "Put the options into the file, or choose another folder."
@@ -68,16 +67,16 @@ def main(
     pairs = tables[0] if tables else None
     result = train(pairs, out, settings, slides=slides, note=note, overwrite=overwrite, resume=resume, progress=True)
     figures = {"validation r": result.validation_pearson, "r with the teacher": result.agreement}
-    scores = [
-        f"{title}: " + ", ".join(f"{name} {r:.3f}" for name, r in each.items())
-        for title, each in figures.items()
-        if each
-    ]
+    scores = [f"{title}: {_by_marker(pearson)}" for title, pearson in figures.items() if pearson]
     text = f"Wrote {result.best} (step {result.best_step}; {'; '.join(scores)}) and {result.last}."
     if os.environ.get("RANK", "0") != "0":
         # Under torchrun, the first process speaks for all.
         raise click.exceptions.Exit
     return Outcome(result, text)
+
+
+def _by_marker(pearson: dict[str, float]) -> str:
+    return ", ".join(f"{marker} {r:.3f}" for marker, r in pearson.items())
 
 
 if __name__ == "__main__":

@@ -18,6 +18,16 @@ Pixels = Annotated[int, Meta(ge=0)]
 # The H&E's values as they are stored, or brought to sRGB by its embedded ICC profile.
 Colour = Literal["raw", "srgb"]
 
+# The metrics that a card's description shows, in this order.
+_METRIC_TITLES = {
+    "pearson": "Pearson r",
+    "pearson_median": "median r within a region",
+    "colour_pearson": "r of colour alone",
+    "cell_auc": "per-cell AUC",
+    "density_r": "r of cell densities",
+    "lab_shift": "shift under other labs' colours",
+}
+
 
 class Arcsinh(Struct, frozen=True):
     """The training split's statistics. Counts were cut at `clip`; the other four are of arcsinh(counts / cofactor)."""
@@ -62,9 +72,10 @@ class Marker(Struct, frozen=True):
 
     def formula(self, full: int) -> str:
         """`to_counts` as text, for pixels whose value `full` is a network value of 1."""
-        if (a := self.arcsinh) is None:
+        if (arcsinh := self.arcsinh) is None:
             return f"{self.unit} = pixel * {self.full_scale:.9g} / {full}"
-        return f"{self.unit} = {a.cofactor:.9g} * sinh({a.least:.9g} + pixel * {a.most - a.least:.9g} / {full})"
+        span = arcsinh.most - arcsinh.least
+        return f"{self.unit} = {arcsinh.cofactor:.9g} * sinh({arcsinh.least:.9g} + pixel * {span:.9g} / {full})"
 
 
 class Geometry(Struct, frozen=True):
@@ -108,7 +119,10 @@ class Geometry(Struct, frozen=True):
 
     def output_mpp_for(self, mpp: float) -> float:
         """An image is taken as it is, or halved, if that gives a size that the network takes."""
-        return next((size * self.downscale for size in (mpp, 2 * mpp) if self.takes(size)), self.output_mpp)
+        for input_mpp in (mpp, 2 * mpp):
+            if self.takes(input_mpp):
+                return input_mpp * self.downscale
+        return self.output_mpp
 
 
 class Training(Struct, frozen=True):
@@ -191,19 +205,12 @@ class Card(Struct, frozen=True, kw_only=True):
 
     def describe(self) -> str:
         """The note, and how far each marker can be trusted, in a few lines."""
-        names = {
-            "pearson": "Pearson r",
-            "pearson_median": "median r within a region",
-            "colour_pearson": "r of colour alone",
-            "cell_auc": "per-cell AUC",
-            "density_r": "r of cell densities",
-            "lab_shift": "shift under other labs' colours",
-        }
-        names |= {key: key.replace("_", " ") for key in self.validation if key.startswith("leak_in_")}
+        leaks = {metric: metric.replace("_", " ") for metric in self.validation if metric.startswith("leak_in_")}
+        titles = _METRIC_TITLES | leaks
         lines = []
         for marker in self.marker_names:
-            known = {name: self.validation.get(key, {}).get(marker) for key, name in names.items()}
-            figures = ", ".join(f"{name} {value:.2f}" for name, value in known.items() if value is not None)
+            known = {title: self.validation.get(metric, {}).get(marker) for metric, title in titles.items()}
+            figures = ", ".join(f"{title} {value:.2f}" for title, value in known.items() if value is not None)
             lines.append(f"  {marker}: {figures or 'never validated'}")
         origin = [self.note, self.teacher.describe()] if self.teacher else [self.note]
         return "\n".join([*origin, "On held-out data, as the model's card records:", *lines]).strip()

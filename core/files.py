@@ -14,6 +14,7 @@ PathLike = str | os.PathLike[str]
 
 
 def file_digest(path: Path) -> str:
+    """The first 16 hexadecimal digits of the file's SHA-256."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
@@ -36,6 +37,7 @@ def check_replaceable(path: Path, *, overwrite: bool, inputs: Iterable[Path] = (
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Report any error of the system inside the block as a failure to write `path`."""
     try:
         yield
     except OSError as error:
@@ -58,7 +60,8 @@ def written_whole(
     A `resumable` one always has the same name, so the caller must have claimed `path`. It outlives an interruption.
     """
     check_replaceable(path, overwrite=overwrite, inputs=inputs)
-    partial = partial_of(path if resumable else path.with_name(f"{path.name}.{secrets.token_hex(4)}"))
+    base = path if resumable else path.with_name(f"{path.name}.{secrets.token_hex(4)}")
+    partial = partial_of(base)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         inherited = partial.exists()

@@ -70,6 +70,7 @@ class Rect:
         return self.moved(-outer.left, -outer.top).slices
 
     def grown(self, before: int, after: int) -> "Rect":
+        """With `before` more pixels at the top and left, and `after` more at the bottom and right."""
         return Rect(self.left - before, self.top - before, self.right + after, self.bottom + after)
 
     def scaled(self, factor: int) -> "Rect":
@@ -82,7 +83,8 @@ class Rect:
 
     def halves(self) -> tuple["Rect", "Rect"]:
         """Cut across the longer side."""
-        x, y = (self.left + self.right) // 2, (self.top + self.bottom) // 2
+        x = (self.left + self.right) // 2
+        y = (self.top + self.bottom) // 2
         if self.width >= self.height:
             return Rect(self.left, self.top, x, self.bottom), Rect(x, self.top, self.right, self.bottom)
         return Rect(self.left, self.top, self.right, y), Rect(self.left, y, self.right, self.bottom)

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Pair:
+    """One line of the table: an H&E image, and the protein image that is aligned with it."""
+
     he: Path
     protein: Path
     patient: str
@@ -53,10 +55,7 @@ def read_pairs(table: Path, *, to_train: bool = True) -> dict[str, list[Pair]]:
     rows = read_table(table, required=("he", "protein", "patient"))
     splits: dict[str, list[Pair]] = {name: [] for name in SPLITS}
     given = given_splits(rows)
-    for row in rows:
-        colour, first = (each.text("he_colour").casefold() or "raw" for each in (row, rows[0]))
-        if colour not in ("raw", "srgb") or colour != first:
-            raise row.error(f"he_colour is {colour!r}.\nWrite raw or srgb, and the same on every line.")
+    _refuse_mixed_colours(rows)
     _refuse_two_sides(rows, given, lambda row: (row.file("he").resolve(), row.file("he").name))
     for row, split in zip(rows, given, strict=True):
         pair = Pair(row.file("he"), row.file("protein"), row.identity("patient"), row.number("he_mpp"), row)
@@ -89,14 +88,24 @@ def _has_protein(table: Path) -> bool:
 
 def given_splits(rows: Sequence[Row]) -> list[str]:
     """Each row's split, or all empty if the table gives none."""
-    splits = [_split_of(row) for row in rows] if any(row.text("split") for row in rows) else [""] * len(rows)
+    if not any(row.text("split") for row in rows):
+        return [""] * len(rows)
+    splits = [_split_of(row) for row in rows]
     _refuse_two_sides(rows, splits, lambda row: (row.identity("patient"), f"patient {row.text('patient')}"))
     return splits
+
+
+def _refuse_mixed_colours(rows: Sequence[Row]) -> None:
+    colours = [row.text("he_colour").casefold() or "raw" for row in rows]
+    for row, colour in zip(rows, colours, strict=True):
+        if colour not in ("raw", "srgb") or colour != colours[0]:
+            raise row.error(f"he_colour is {colour!r}.\nWrite raw or srgb, and the same on every line.")
 
 
 def _refuse_two_sides(
     rows: Sequence[Row], splits: Sequence[str], known_as: Callable[[Row], tuple[Hashable, str]]
 ) -> None:
+    """Nothing may be in two splits. `known_as` gives what must not be shared, and its name for the message."""
     first_seen: dict[Hashable, tuple[str, int]] = {}
     for row, split in zip(rows, splits, strict=True):
         key, name = known_as(row)
@@ -118,6 +127,9 @@ def _hold_out(pairs: list[Pair], table: Path) -> tuple[list[Pair], list[Pair]]:
     patients = sorted({pair.patient for pair in pairs})
     if len(patients) < 2:
         raise MvsError(f"{table} has one training patient, and none to validate on.\nAdd a second patient.")
-    held = set(random.Random(0).sample(patients, max(1, round(_VALIDATION_SHARE * len(patients)))))
+    count = max(1, round(_VALIDATION_SHARE * len(patients)))
+    held = set(random.Random(0).sample(patients, count))
     log.info("The table has no validation split: holding out %d of %d patients.", len(held), len(patients))
-    return [p for p in pairs if p.patient not in held], [p for p in pairs if p.patient in held]
+    train = [pair for pair in pairs if pair.patient not in held]
+    valid = [pair for pair in pairs if pair.patient in held]
+    return train, valid

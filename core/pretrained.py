@@ -38,7 +38,8 @@ def hub_file(name: str, *files: str) -> Path:
     at: dict[str, Any] = {"revision": revision or None}
     try:
         for file in files:
-            if isinstance(stored := hub.try_to_load_from_cache(repository, file, **at), str):
+            stored = hub.try_to_load_from_cache(repository, file, **at)
+            if isinstance(stored, str):
                 return Path(stored)
         for file in files:
             with suppress(EntryNotFoundError):
@@ -76,6 +77,7 @@ def _repository(name: str) -> str:
         return f"timm/{name}"
     if name.startswith("vgg"):
         return f"timm/{name}.tv_in1k"
-    if not (config := import_timm().models.get_pretrained_cfg(name)) or not config.tag:
+    config = import_timm().models.get_pretrained_cfg(name)
+    if not config or not config.tag:
         raise MvsError(f"timm has no pretrained model {name!r}.\nGive a name such as vgg16 or resnet18.")
     return f"timm/{name}.{config.tag}"

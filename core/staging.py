@@ -31,7 +31,7 @@ def staged(folder: Path, patterns: Sequence[str], *, overwrite: bool, inputs: It
     # Its name is fixed, so that what a killed run left is cleared by the next.
     scratch = folder / f".partial-{main}"
     with claimed(folder / main), writing(folder):
-        earlier = _record(folder, main)
+        earlier = _read_record(folder, main)
         check(name for name in _matching(folder, patterns) if name in earlier or name in patterns)
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
@@ -40,7 +40,7 @@ def staged(folder: Path, patterns: Sequence[str], *, overwrite: bool, inputs: It
             written = {name: file_digest(scratch / name) for name in _matching(scratch, patterns)}
             check(written)
             _clear(folder, patterns, written, earlier)
-            _record_of(folder, main).write_bytes(msgspec.json.encode(written))
+            _record_path(folder, main).write_bytes(msgspec.json.encode(written))
             for name in reversed(written):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (scratch / name).replace(folder / name)
@@ -50,10 +50,11 @@ def staged(folder: Path, patterns: Sequence[str], *, overwrite: bool, inputs: It
 
 def is_as_written(folder: Path, main: str, name: str) -> bool:
     """Whether that file is still what `staged` wrote, with `main` as its first pattern."""
-    return (folder / name).is_file() and _record(folder, main).get(name) == file_digest(folder / name)
+    return (folder / name).is_file() and _read_record(folder, main).get(name) == file_digest(folder / name)
 
 
 def _clear(folder: Path, patterns: Sequence[str], written: dict[str, str], earlier: dict[str, str]) -> None:
+    """Remove the files that are about to be replaced, and those of the earlier run that nobody has changed."""
     kept = []
     for name in _matching(folder, patterns):
         if name in written or (name in earlier and earlier[name] == file_digest(folder / name)):
@@ -61,7 +62,7 @@ def _clear(folder: Path, patterns: Sequence[str], written: dict[str, str], earli
         else:
             kept.append(name)
     if kept:
-        more = f" and {len(kept) - 1} more" if kept[1:] else ""
+        more = f" and {len(kept) - 1} more" if len(kept) > 1 else ""
         log.warning("Left alone, although not of this run: %s%s.", folder / kept[0], more)
 
 
@@ -70,13 +71,13 @@ def _matching(root: Path, patterns: Sequence[str]) -> list[str]:
     return [path.relative_to(root).as_posix() for path in paths if path.name in patterns or path.is_file()]
 
 
-def _record_of(folder: Path, main: str) -> Path:
+def _record_path(folder: Path, main: str) -> Path:
     return folder / f".mvs-wrote-{main}.json"
 
 
-def _record(folder: Path, main: str) -> dict[str, str]:
+def _read_record(folder: Path, main: str) -> dict[str, str]:
     """Each file's digest, by its name. Without a sound record, nothing counts as ours."""
     try:
-        return msgspec.json.decode(_record_of(folder, main).read_bytes(), type=dict[str, str])
+        return msgspec.json.decode(_record_path(folder, main).read_bytes(), type=dict[str, str])
     except (OSError, msgspec.DecodeError):
         return {}

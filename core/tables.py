@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from multivstain.errors import MvsError
 
@@ -21,6 +21,9 @@ _END = "\uffff"
 # A spreadsheet would run such a cell as a formula, unless an apostrophe stands before it.
 _FORMULA = re.compile(r"'*[=+@\t\r-]")
 _NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?")
+# Categories of Unicode.
+_DASH = "Pd"
+_INVISIBLE = "Cf"
 
 
 @dataclass(frozen=True)
@@ -45,18 +48,22 @@ class Row:
     def identity(self, column: str) -> str:
         """The same for names that look alike: whatever their case, spaces, dashes, or coding of accents."""
         text = unicodedata.normalize("NFKC", self.text(column)).casefold()
-        kinds = ((character, unicodedata.category(character)) for character in text)
-        return " ".join("".join("-" if kind == "Pd" else each for each, kind in kinds if kind != "Cf").split())
+        visible = [character for character in text if unicodedata.category(character) != _INVISIBLE]
+        plain = "".join("-" if unicodedata.category(character) == _DASH else character for character in visible)
+        return " ".join(plain.split())
 
     def number(self, column: str) -> float | None:
         """A decimal point or comma is read alike; an empty cell is None."""
         text = self.text(column)
+        if not text:
+            return None
         try:
-            if not text or math.isfinite(value := float(text.replace(",", "."))):
-                return value if text else None
+            value = float(text.replace(",", "."))
         except ValueError:
-            pass
-        raise self.error(f"{column} is {text!r}.\nWrite a plain number, such as 0.25.")
+            value = math.nan
+        if not math.isfinite(value):
+            raise self.error(f"{column} is {text!r}.\nWrite a plain number, such as 0.25.")
+        return value
 
     def path(self, column: str) -> Path:
         """Named relative to the table."""
@@ -66,6 +73,12 @@ class Row:
         if not (path := self.path(column)).is_file():
             raise self.error(f"there is no file {path}.\nPaths in column {column} are relative to the table.")
         return path
+
+
+class _Header(NamedTuple):
+    separator: str
+    line: int
+    names: list[str]
 
 
 def read_table(
@@ -82,34 +95,41 @@ def rows_of(
     Each row has a value in all `required` ones. A column that is absent may go by one of its `aliases`.
     """
     columns = [*required, *present]
-    last = 0
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            if found := _find_header(file, columns, aliases):
-                separator, start, header = found
-                if doubled := [name for name in header if name and header.count(name) > 1]:
-                    raise MvsError(f"{path} has two columns named {doubled[0]}.\nRemove or rename one.")
-                first = None
-                titles = {}
-                for line, cells in _lines(file, separator):
-                    if line == start:
-                        first = cells
-                        titles = dict(zip(header, cells, strict=True))
-                    if line > max(start, last + 1) and _holds_rows(cells, separator, len(header)):
-                        raise _unclosed_quote(path, last + 1)
-                    # Tables that were joined repeat their header.
-                    if line > start and any(cells) and cells != first:
-                        yield _row(Row(path, line, {}, titles), header, cells, required)
-                    last = line
-                return
+            header = _find_header(file, columns, aliases)
+            if header is None:
+                raise MvsError(f"{path} has no line that names the columns {', '.join(columns)}.\nAdd that header.")
+            if doubled := [name for name in header.names if name and header.names.count(name) > 1]:
+                raise MvsError(f"{path} has two columns named {doubled[0]}.\nRemove or rename one.")
+            yield from _rows_below(header, file, path, required)
     except OSError as error:
         raise MvsError(f"Cannot read {path}: {error.strerror}.\nCheck the path.") from error
-    except csv.Error as error:
-        # Such a cell swallows the rest of the file, and so passes the limit of a cell's length.
-        raise _unclosed_quote(path, last + 1) from error
     except UnicodeDecodeError as error:
         raise MvsError(f"{path} is not UTF-8 text.\nSave it as 'CSV UTF-8'.") from error
-    raise MvsError(f"{path} has no line that names the columns {', '.join(columns)}.\nAdd that header.")
+
+
+def _rows_below(header: _Header, file: IO[str], path: Path, required: Collection[str]) -> Iterator[Row]:
+    separator, header_line, names = header
+    header_cells = None
+    titles = {}
+    previous_line = 0
+    try:
+        for line, cells in _lines(file, separator):
+            if line == header_line:
+                header_cells = cells
+                titles = dict(zip(names, cells, strict=True))
+            elif line > header_line:
+                spans_lines = line > previous_line + 1
+                if spans_lines and _holds_rows(cells, separator, len(names)):
+                    raise _unclosed_quote(path, previous_line + 1)
+                # Tables that were joined repeat their header.
+                if any(cells) and cells != header_cells:
+                    yield _row(Row(path, line, {}, titles), names, cells, required)
+            previous_line = line
+    except csv.Error as error:
+        # A cell whose quote is never closed swallows the rest of the file, and so passes the limit of a cell's length.
+        raise _unclosed_quote(path, previous_line + 1) from error
 
 
 def write_table(path: Path, rows: Iterable[Mapping[str, object]], columns: Sequence[str] = ()) -> None:
@@ -127,6 +147,7 @@ def plain_name(name: str) -> str:
 
 
 def as_cell(value: object) -> str:
+    """A value as a table stores it: a float with six digits, and text that no spreadsheet runs as a formula."""
     if isinstance(value, float):
         return "" if math.isnan(value) else f"{value:.6g}"
     text = "" if value is None else str(value)
@@ -134,6 +155,7 @@ def as_cell(value: object) -> str:
 
 
 def _lines(file: IO[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    """From the file's start, each row's cells, with the number of the line on which the row ends."""
     file.seek(0)
     reader = csv.reader(itertools.chain(file, [_END]), delimiter=separator, skipinitialspace=True)
     return ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader if cells != [_END])
@@ -152,15 +174,13 @@ def _unclosed_quote(path: Path, line: int) -> MvsError:
     )
 
 
-def _find_header(
-    file: IO[str], columns: Sequence[str], aliases: Mapping[str, Sequence[str]]
-) -> tuple[str, int, list[str]] | None:
-    """Its separator, its line and its names."""
+def _find_header(file: IO[str], columns: Sequence[str], aliases: Mapping[str, Sequence[str]]) -> _Header | None:
     for separator in ",;\t|":
         with suppress(csv.Error):
             for line, cells in itertools.islice(_lines(file, separator), _MOST_TITLE_LINES):
-                if set(columns) <= set(header := _as_header(cells, aliases)):
-                    return separator, line, header
+                names = _as_header(cells, aliases)
+                if set(columns) <= set(names):
+                    return _Header(separator, line, names)
     return None
 
 
@@ -174,8 +194,10 @@ def _as_header(cells: list[str], aliases: Mapping[str, Sequence[str]]) -> list[s
 
 def _row(row: Row, header: list[str], cells: list[str], required: Collection[str]) -> Row:
     """`row`, filled with the `cells`."""
+    # This takes away the apostrophe that `as_cell` puts before a formula.
     texts = [cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell for cell in cells]
-    row.cells.update((name, text) for name, text in zip(header, texts + [""] * len(header), strict=False) if name)
+    padded = texts + [""] * len(header)
+    row.cells.update((name, text) for name, text in zip(header, padded, strict=False) if name)
     if any(cells[len(header) :]):
         raise row.error("it has more cells than the header.\nQuote a value that holds the separator.")
     if empty := [name for name in required if not row.text(name)]:
