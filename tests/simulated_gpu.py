@@ -10,6 +10,7 @@ import itertools
 import re
 import sys
 import threading
+import weakref
 from functools import partial
 from types import SimpleNamespace
 
@@ -43,6 +44,8 @@ def as_library(implementation, signatures, faults):
 
 
 class Driver:
+    """Its methods that begin with cu are the driver's own. A context is its GPU's number plus one, as 0 is null."""
+
     def __init__(self):
         self.memory_bytes = 80 * 2**30
         self.faults = []
@@ -82,7 +85,8 @@ class Driver:
             queued.pop(0)()
 
     def new_stream(self):
-        self.streams[handle := next(self.handles)] = self.gpu, []
+        handle = next(self.handles)
+        self.streams[handle] = self.gpu, []
         return handle
 
     def allocate(self, count, pinned=False):
@@ -139,14 +143,14 @@ class Driver:
         self.queue(stream, partial(ctypes.memmove, target, self.at(source, count).ctypes.data, count))
 
     def rows(self, address, pitch, width, height):
-        return np.lib.stride_tricks.as_strided(
-            self.at(address, pitch * (height - 1) + width), (height, width), (pitch, 1)
-        )
+        memory = self.at(address, pitch * (height - 1) + width)
+        return np.lib.stride_tricks.as_strided(memory, (height, width), (pitch, 1))
 
-    def cuMemcpy2DAsync_v2(self, copy, stream):
-        c = copy[0]
-        source = self.rows(c.srcDevice, c.srcPitch, c.WidthInBytes, c.Height)
-        self.queue(stream, partial(np.copyto, self.rows(c.dstDevice, c.dstPitch, c.WidthInBytes, c.Height), source))
+    def cuMemcpy2DAsync_v2(self, pointer, stream):
+        copy = pointer[0]
+        source = self.rows(copy.srcDevice, copy.srcPitch, copy.WidthInBytes, copy.Height)
+        target = self.rows(copy.dstDevice, copy.dstPitch, copy.WidthInBytes, copy.Height)
+        self.queue(stream, partial(np.copyto, target, source))
 
     def cuStreamCreate(self, stream, flags):
         stream[0] = self.new_stream()
@@ -170,7 +174,8 @@ class Driver:
         def run():
             self.windows_run[self.gpu] += 1
             pixels = self.at(window, int(np.prod(shape))).reshape(shape)
-            for address, result in zip((stain, checksum), session.run([STAIN, CHECKSUM], {"rgb": pixels}), strict=True):
+            results = session.run([STAIN, CHECKSUM], {"rgb": pixels})
+            for address, result in zip((stain, checksum), results, strict=True):
                 self.at(address, result.nbytes)[:] = np.frombuffer(result.tobytes(), np.uint8)
 
         self.queue(stream, run)
@@ -207,50 +212,146 @@ class Nvjpeg:
             return 4
         self.batches_decoded += 1
         count, output = self.batches[state]
-        pointers, lengths = ((ctypes.c_size_t * count).from_address(array) for array in (data, sizes))
+        pointers = (ctypes.c_size_t * count).from_address(data)
+        lengths = (ctypes.c_size_t * count).from_address(sizes)
+        # An nvjpegImage_t is four addresses and then four pitches.
         planes = np.frombuffer(ctypes.string_at(images, 64 * count), np.uint64).reshape(count, 8).tolist()
         for pointer, length, plane in zip(pointers, lengths, planes, strict=True):
             jpeg = bytearray(ctypes.string_at(pointer, length))
-            jpeg[jpeg.index(b"Adobe") + 11] = output == 5
+            # This byte of Adobe's marker tells the decoder whether to convert colours.
+            jpeg[jpeg.index(b"Adobe") + 11] = output == nvjpeg.CONSTANTS["NVJPEG_OUTPUT_RGBI"]
             pixels = simplejpeg.decode_jpeg(jpeg, strict=False, fastupsample=not self.interpolates)
             target = self.cuda.rows(plane[0], plane[4], 3 * pixels.shape[1], len(pixels))
             self.cuda.queue(stream, partial(np.copyto, target, pixels.reshape(target.shape) ^ self.error))
         return 0
 
 
-def pycuda(cuda):
-    class Allocation(int):
-        def free(self):
-            cuda.free(int(self))
-
-    def pagelocked_empty(shape, dtype, mem_flags):
-        address = Allocation(cuda.allocate(shape, pinned=True))
-        return SimpleNamespace(ctypes=SimpleNamespace(data=int(address)), base=address)
-
-    def device(index):
-        context = SimpleNamespace(push=partial(cuda.cuCtxPushCurrent_v2, index + 1), pop=lambda: cuda.local.stack.pop())
-        return SimpleNamespace(retain_primary_context=lambda: context)
-
-    return SimpleNamespace(
-        Error=ArithmeticError,
-        MemoryError=OverflowError,
-        init=partial(cuda.cuInit, 0),
-        Device=device,
-        Stream=lambda: SimpleNamespace(handle=cuda.new_stream()),
-        Event=lambda flags: event(cuda, "handle"),
-        event_flags=SimpleNamespace(BLOCKING_SYNC=1, DISABLE_TIMING=2),
-        host_alloc_flags=SimpleNamespace(PORTABLE=1),
-        pagelocked_empty=pagelocked_empty,
-        mem_alloc=lambda count: Allocation(cuda.allocate(count)),
-        memcpy_htod_async=lambda to, a, stream: cuda.cuMemcpyHtoDAsync_v2(to, a.ctypes.data, a.nbytes, stream.handle),
-        memcpy_dtoh_async=lambda a, at, stream: cuda.cuMemcpyDtoHAsync_v2(a.ctypes.data, at, a.nbytes, stream.handle),
-    )
+class PycudaError(Exception):
+    pass
 
 
-def event(cuda, attribute):
+class PycudaMemoryError(PycudaError):
+    pass
+
+
+class Pycuda:
+    """The module pycuda.driver, as far as it is used, after wrap_cudadrv.cpp and cuda.hpp of pycuda 2026.1.
+
+    pycuda keeps its own stack of contexts for each thread, and sees none that another library has pushed.
+    What it creates belongs to the context on top of that stack, which must be on top again to release it.
+    """
+
+    Error = PycudaError
+    MemoryError = PycudaMemoryError
+    event_flags = SimpleNamespace(BLOCKING_SYNC=1, DISABLE_TIMING=2)
+    host_alloc_flags = SimpleNamespace(PORTABLE=1)
+
+    def __init__(self, cuda):
+        self._cuda = cuda
+        self._local = threading.local()
+
+    @property
+    def _stack(self):
+        return vars(self._local).setdefault("stack", [])
+
+    def _push(self, context):
+        """The driver's stack holds only the topmost of pycuda's contexts."""
+        if self._stack:
+            self._cuda.local.stack.pop()
+        self._cuda.cuCtxPushCurrent_v2(context.handle)
+        self._stack.append(context)
+
+    def _pop(self):
+        if not self._stack:
+            raise PycudaError("cannot pop non-current context")
+        self._cuda.local.stack.pop()
+        self._stack.pop()
+        if self._stack:
+            self._cuda.cuCtxPushCurrent_v2(self._stack[-1].handle)
+
+    def _owned(self, create, destroy):
+        """Create something in the current context. Returns its handle, and the function that destroys it."""
+        if not self._stack:
+            raise PycudaError("no currently active context")
+        context = self._stack[-1]
+        handle = create()
+
+        def release():
+            # It often runs in a finaliser, where an exception would go unseen.
+            try:
+                assert self._stack[-1] is context, "released outside its context"
+                destroy(handle)
+            except Exception as error:
+                self._cuda.faults.append(error)
+
+        return handle, release
+
+    def init(self, flags=0):
+        self._cuda.cuInit(flags)
+
+    def Device(self, index):
+        def retain_primary_context():
+            context = SimpleNamespace(handle=index + 1, pop=self._pop)
+            context.push = partial(self._push, context)
+            return context
+
+        return SimpleNamespace(retain_primary_context=retain_primary_context)
+
+    def Stream(self, flags=0):
+        return PycudaResource(*self._owned(self._cuda.new_stream, self._cuda.cuStreamDestroy_v2))
+
+    def Event(self, flags=0):
+        cuda = self._cuda
+        handle, release = self._owned(partial(next, cuda.handles), cuda.cuEventDestroy_v2)
+        event = PycudaResource(handle, release)
+        event.record = lambda stream: cuda.cuEventRecord(handle, stream.handle)
+        event.synchronize = partial(cuda.cuEventSynchronize, handle)
+        return event
+
+    def mem_alloc(self, count, /):
+        return PycudaAllocation(*self._owned(partial(self._cuda.allocate, count), self._cuda.free))
+
+    def pagelocked_empty(self, shape, dtype, order="C", mem_flags=0):
+        """A real array, whose base is the allocation."""
+        dtype = np.dtype(dtype)
+        allocate = partial(self._cuda.allocate, shape * dtype.itemsize, pinned=True)
+        memory = PycudaAllocation(*self._owned(allocate, self._cuda.free))
+        memory.__array_interface__ = {"version": 3, "shape": (shape,), "typestr": dtype.str, "data": (int(memory), 0)}
+        return np.asarray(memory)
+
+    def memcpy_htod_async(self, dest, src, stream):
+        assert src.flags.forc, "pycuda takes only contiguous arrays"
+        self._cuda.cuMemcpyHtoDAsync_v2(dest, src.ctypes.data, src.nbytes, stream.handle)
+
+    def memcpy_dtoh_async(self, dest, src, stream):
+        assert dest.flags.forc, "pycuda takes only contiguous arrays"
+        assert dest.flags.writeable
+        self._cuda.cuMemcpyDtoHAsync_v2(dest.ctypes.data, src, dest.nbytes, stream.handle)
+
+
+class PycudaResource:
+    """It is destroyed as soon as Python drops it."""
+
+    def __init__(self, handle, release):
+        self.handle = handle
+        self._release = weakref.finalize(self, release)
+        self._release.atexit = False
+
+
+class PycudaAllocation(PycudaResource):
+    def __int__(self):
+        return self.handle
+
+    def free(self):
+        if not self._release.alive:
+            raise PycudaError("it is already freed")
+        self._release()
+
+
+def torch_event(cuda):
     handle = next(cuda.handles)
     return SimpleNamespace(
-        record=lambda stream: cuda.cuEventRecord(handle, getattr(stream, attribute)),
+        record=lambda stream: cuda.cuEventRecord(handle, stream.cuda_stream),
         synchronize=partial(cuda.cuEventSynchronize, handle),
     )
 
@@ -259,21 +360,22 @@ def fitting(method, function):
     """`function`, accepting only arguments that fit one of the real binding's own signatures."""
     kinds = {"str": str, "tuple": tuple, "list": list, "SupportsInt": int, "Buffer": bytes}
     kinds["ExecutionContextAllocationStrategy"] = object
+    # From the docstring: for each parameter of each overload, its type's name and whether it has a default.
     overloads = [
         re.findall(r", \w+: (?:\w+\.)*(\w+)(?: \| [\w.]+)?( =)?", line)
         for line in method.__doc__.splitlines()
         if f"{method.__name__}(self" in line
     ]
 
+    def fits(arguments, parameters):
+        if len(arguments) > len(parameters):
+            return False
+        given = zip(arguments, parameters, strict=False)
+        are_of_their_kinds = all(isinstance(value, kinds.get(kind, ())) for value, (kind, _) in given)
+        return are_of_their_kinds and all(has_default for _, has_default in parameters[len(arguments) :])
+
     def checked(*arguments):
-        assert any(
-            len(arguments) <= len(parameters)
-            and all(
-                isinstance(value, kinds.get(kind, ())) for value, (kind, _) in zip(arguments, parameters, strict=False)
-            )
-            and all(default for _, default in parameters[len(arguments) :])
-            for parameters in overloads
-        ), f"{method.__name__} does not take {arguments}"
+        assert any(fits(arguments, each) for each in overloads), f"{method.__name__} does not take {arguments}"
         return function(*arguments)
 
     return checked
@@ -300,14 +402,22 @@ def tensorrt(cuda, real):
         state = {}
         api = real.IExecutionContext
 
+        def set_shape(name, shape):
+            state["shape"] = shape
+            return True
+
+        def set_address(name, address):
+            state[name] = address
+            return True
+
         def execute(stream):
             cuda.at(*state["scratch"])
             cuda.queue_network(stream, session, state["rgb"], state["shape"], state[STAIN], state[CHECKSUM])
             return True
 
         return SimpleNamespace(
-            set_input_shape=fitting(api.set_input_shape, lambda _, shape: not state.update(shape=shape)),
-            set_tensor_address=fitting(api.set_tensor_address, lambda name, at: not state.update({name: at})),
+            set_input_shape=fitting(api.set_input_shape, set_shape),
+            set_tensor_address=fitting(api.set_tensor_address, set_address),
             update_device_memory_size_for_shapes=fitting(
                 api.update_device_memory_size_for_shapes, lambda: int(np.prod(state["shape"]))
             ),
@@ -326,6 +436,7 @@ def tensorrt(cuda, real):
 
 
 def ort_session(cuda, real, model, threads, folder, provider, **options):
+    """A real session on the CPU. Asked for CUDA, it runs as queued work on the stream that it was given."""
     session = real(model, 2, folder, "CPUExecutionProvider")
     if provider == "CPUExecutionProvider":
         return session
@@ -359,10 +470,12 @@ def install_torch(cuda, monkeypatch):
         cuda.windows_run[cuda.gpu] += 1
         results = computed(lane, image)
         if graph := getattr(local, "capturing", None):
-            graph.replay = lambda: [
-                a.copy_(b) for a, b in zip(results, drained_then_computed(lane, image), strict=True)
-            ]
+            graph.replay = partial(replay, lane, image, results)
         return results
+
+    def replay(lane, image, results):
+        for captured, fresh in zip(results, drained_then_computed(lane, image), strict=True):
+            captured.copy_(fresh)
 
     class Graph:
         def capture_begin(self, *, pool, capture_error_mode):
@@ -397,7 +510,7 @@ def install_torch(cuda, monkeypatch):
         is_available=lambda: True,
         synchronize=lambda gpu: None,
         Stream=stream,
-        Event=lambda blocking: event(cuda, "cuda_stream"),
+        Event=lambda blocking: torch_event(cuda),
         CUDAGraph=Graph,
         device=lambda device: cuda.on(device.index),
         stream=on_stream,
@@ -414,10 +527,11 @@ def install_torch(cuda, monkeypatch):
 def install(monkeypatch):
     cuda = Driver()
     cuda.jpeg = Nvjpeg(cuda)
-    libraries = as_library(cuda, driver.SIGNATURES, cuda.faults), as_library(cuda.jpeg, nvjpeg.SIGNATURES, cuda.faults)
-    monkeypatch.setattr(driver, "library", lambda: libraries[0])
-    monkeypatch.setattr(nvjpeg, "library", lambda: libraries[1])
-    monkeypatch.setitem(sys.modules, "pycuda.driver", pycuda(cuda))
+    driver_library = as_library(cuda, driver.SIGNATURES, cuda.faults)
+    nvjpeg_library = as_library(cuda.jpeg, nvjpeg.SIGNATURES, cuda.faults)
+    monkeypatch.setattr(driver, "library", lambda: driver_library)
+    monkeypatch.setattr(nvjpeg, "library", lambda: nvjpeg_library)
+    monkeypatch.setitem(sys.modules, "pycuda.driver", Pycuda(cuda))
     monkeypatch.setattr(ort, "_session", partial(ort_session, cuda, ort._session))
     monkeypatch.setattr(ort.onnxruntime, "preload_dlls", lambda: None)
     monkeypatch.setattr(ort.onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])

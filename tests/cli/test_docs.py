@@ -1,6 +1,7 @@
 """The manual's commands and Python run as they are written, on small generated files of the names that they use."""
 
 import importlib.metadata
+import inspect
 import logging
 import re
 import shlex
@@ -45,23 +46,15 @@ def write_pairs(folder):
         (folder / name).mkdir(parents=True)
     for index in range(8):
         section = generate_section(512, 512, seed=index)
-        counts = np.random.default_rng(index).poisson
+        values = np.random.default_rng(index).poisson(30 * truth_of(section) + 0.2).astype(np.float32)
         write_png(folder / f"{index}.png", section.rgb)
-        write_protein(
-            folder / f"{index}.ome.tif",
-            values := counts(30 * truth_of(section) + 0.2).astype(np.float32),
-            ["DNA", "CK"],
-        )
+        write_protein(folder / f"{index}.ome.tif", values, ["DNA", "CK"])
         np.save(folder / f"he/p{index}_1.npy", section.rgb)
         np.save(folder / f"imc/p{index}_1.npy", np.dstack([*values, values[0]]))
     splits = ["test", "valid", *["train"] * 6]
-    for name, up in {
-        "pairs.csv": "",
-        "data/pairs.csv": "../",
-        "data/fold-1/pairs.csv": "../../",
-        "data/fold-2/pairs.csv": "../../",
-    }.items():
-        own = splits[::-1] if "2" in name else splits
+    for name in ("pairs.csv", "data/pairs.csv", "data/fold-1/pairs.csv", "data/fold-2/pairs.csv"):
+        up = "../" * name.count("/")
+        own = splits[::-1] if "fold-2" in name else splits
         lines = [f"{up}{index}.png,{up}{index}.ome.tif,{index},{split}" for index, split in enumerate(own)]
         (folder / name).write_text("\n".join(["he,protein,patient,split", *lines]))
     (folder / "raw.csv").write_text(
@@ -120,7 +113,10 @@ def sandbox(files, tmp_path, monkeypatch):
 
 def without_outputs(names):
     for path in map(Path, names):
-        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
 
 
 @cases("sh", "mvs-")
@@ -150,15 +146,31 @@ def test_python(sandbox, block, monkeypatch):
     without_outputs(re.findall(r'out="(.+?)"', block))
     monkeypatch.setitem(sys.modules, "napari", MagicMock())
     if "SLURMCluster" in block:
-        scripts = []
-        on_loopback = {"host": "127.0.0.1", "dashboard_address": None}
-        block = block.replace("SLURMCluster(", f"SLURMCluster(scheduler_options={on_loopback},")
-        monkeypatch.setattr(SLURMCluster, "scale", lambda self, jobs: scripts.append(self.job_script()))
-        monkeypatch.setattr(multivstain, "stain_cohort", MagicMock(), raising=False)
+        check_without_slurm(block, monkeypatch)
+    else:
+        exec(block, {"rgb": generate_section(300, 200).rgb})
 
-    exec(block, {"rgb": generate_section(300, 200).rgb})
-    if "SLURMCluster" in block:
-        assert all(part in scripts[0] for part in ("--gpus=1", "--cpus-per-task=16", "--nthreads 1"))
+
+def check_without_slurm(block, monkeypatch):
+    """No job is submitted, so no worker would come. The example's own call therefore stains in this process."""
+    scripts = []
+    schedulers = []
+    stain_cohort = multivstain.stain_cohort
+
+    def stain_here(*arguments, **options):
+        bound = inspect.signature(stain_cohort).bind(*arguments, **options)
+        schedulers.append(bound.arguments["scheduler"])
+        del options["scheduler"]
+        return stain_cohort(*arguments, **options)
+
+    monkeypatch.setattr(SLURMCluster, "scale", lambda self, jobs: scripts.append(self.job_script()))
+    monkeypatch.setattr(multivstain, "stain_cohort", stain_here)
+    on_loopback = {"host": "127.0.0.1", "dashboard_address": None}
+    variables = {}
+    exec(block.replace("SLURMCluster(", f"SLURMCluster(scheduler_options={on_loopback},"), variables)
+    assert all(part in scripts[0] for part in ("--gpus=1", "--cpus-per-task=16", "--nthreads 1"))
+    assert schedulers[0].startswith("tcp://127.0.0.1:")
+    assert [result.state for result in variables["results"]] == ["stained"]
 
 
 def test_the_training_settings_are_valid(sandbox):
@@ -174,7 +186,5 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (
-                file,
-                anchor,
-            )
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, (file, anchor)

@@ -34,9 +34,11 @@ def test_storing_keeps_what_still_holds_and_names_what_does_not():
 
 
 def test_a_stale_line_is_not_analysed_under_any_name_of_its_table(stains, tmp_path):
-    (copy := stains.with_name("mine.csv")).write_text(stains.read_text().replace(",stained,", ",stale,", 1))
+    copy = stains.with_name("mine.csv")
+    copy.write_text(stains.read_text().replace(",stained,", ",stale,", 1))
     cohort = multivstain.analyze_cohort(copy, tmp_path / "out")
-    assert (list(cohort.slides), "is stale" in cohort.failed["a"]) == (["b"], True)
+    assert list(cohort.slides) == ["b"]
+    assert "is stale" in cohort.failed["a"]
 
 
 def test_a_pixel_size_for_many_slides_serves_only_those_without_one(model, section, tmp_path):
@@ -114,7 +116,8 @@ def test_columns_added_to_the_summary_survive_and_reach_the_regions(model, stain
 def test_a_file_of_settings_in_the_runs_folder_is_never_replaced(table, tmp_path):
     text = "# Mine.\nsteps = 2\nwidth = 4\nbatch = 2\n"
     (tmp_path / "run").mkdir()
-    (config := tmp_path / "run/settings.toml").write_text(text)
+    config = tmp_path / "run/settings.toml"
+    config.write_text(text)
     assert "is an input" in run_command("mvs-train", table, "--config", config, "-o", config.parent, "--seed", 1).stderr
     with pytest.raises(MvsError, match="already exists"):
         train(table, config.parent, Settings(steps=3))

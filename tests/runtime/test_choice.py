@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ import multivstain
 from multivstain.errors import BackendError, MvsError
 from multivstain.export.exporting import export
 from multivstain.geometry import Rect
-from multivstain.runtime import window_reader as reading
+from multivstain.runtime import window_reader
 from multivstain.runtime.backends import choice, ort
 from multivstain.runtime.backends.cuda import driver
 from multivstain.runtime.backends.torch import lanes as torch_lanes
@@ -91,8 +92,14 @@ def test_cpu_lanes_share_a_slide_and_give_the_same_pixels(model, slide, tmp_path
     one = multivstain.stain(slide, model, tmp_path / "one.tif", backend="cpu", tile=512)
     run = ort._CpuLane.run
     lanes = []
-    monkeypatch.setattr(ort._CpuLane, "run", lambda lane, *rest: (lanes.append(id(lane)), run(lane, *rest))[1])
+
+    def noted_run(lane, window, out):
+        lanes.append(id(lane))
+        return run(lane, window, out)
+
+    monkeypatch.setattr(ort._CpuLane, "run", noted_run)
     many = multivstain.stain(slide, model, tmp_path / "many.tif", backend="cpu", tile=512, devices="0, 1,2,3,4")
+    # The first five runs check the lanes against the reference.
     assert len(set(lanes[5:])) == many.lanes == 5
     np.testing.assert_array_equal(tifffile.imread(many), tifffile.imread(one))
 
@@ -137,19 +144,24 @@ def test_small_images_get_smaller_windows_unless_the_user_chose(no_gpu, model, c
 
 
 def test_many_slides_start_one_back_end(model, small_slide, tmp_path, monkeypatch):
-    starts = []
-    start = choice.start
-    monkeypatch.setattr(choice, "start", lambda *arguments: (starts.append(1), start(*arguments))[1])
+    start = Mock(wraps=choice.start)
+    monkeypatch.setattr(choice, "start", start)
     slides = [shutil.copy(small_slide, tmp_path / f"{index}.tif") for index in range(20)]
     results = multivstain.stain_cohort(slides, model.path, tmp_path / "out")
-    assert (len(starts), len({result.output for result in results if result.output.exists()})) == (1, 20)
+    assert start.call_count == 1
+    assert len({result.output for result in results if result.output.exists()}) == 20
 
 
 def test_windows_are_decoded_while_the_back_end_starts(gpu, model, slide, tmp_path, monkeypatch):
     ahead = threading.Event()
-    read_into = reading.read_mirrored_into
+    read_into = window_reader.read_mirrored_into
     start = choice.start
-    monkeypatch.setattr(reading, "read_mirrored_into", lambda *arguments: (read_into(*arguments), ahead.set()))
+
+    def read_and_tell(*arguments):
+        read_into(*arguments)
+        ahead.set()
+
+    monkeypatch.setattr(window_reader, "read_mirrored_into", read_and_tell)
     monkeypatch.setattr(choice, "start", lambda *arguments: ahead.wait(60) and start(*arguments))
     result = multivstain.stain(slide, model.path, tmp_path, backend="cuda", decode="cpu")
     assert ahead.is_set()

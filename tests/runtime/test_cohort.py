@@ -25,7 +25,8 @@ def make(section, tmp_path):
     count = iter(range(100))
 
     def make(name, **options):
-        (path := tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        path = tmp_path / "in" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         return write_tiff(path, section.rgb[10 * next(count) :][:300, :400], **options)
 
     return make
@@ -79,15 +80,18 @@ def test_namesakes_never_collide_and_keep_their_names(make, model, tmp_path):
 
 
 def test_a_new_slide_never_takes_the_stain_of_an_archived_namesake(make, model, tmp_path):
-    (first,) = multivstain.stain_cohort(old := make("monday/x.svs"), model, tmp_path / "out")
+    old = make("monday/x.svs")
+    (first,) = multivstain.stain_cohort(old, model, tmp_path / "out")
     before = first.output.read_bytes()
     old.unlink()
     (second,) = multivstain.stain_cohort(make("tuesday/x.svs"), model, tmp_path / "out", overwrite=True)
-    assert (second.output.name, first.output.read_bytes() == before) == ("tuesday_x.ome.tif", True)
+    assert second.output.name == "tuesday_x.ome.tif"
+    assert first.output.read_bytes() == before
 
 
 def test_a_slide_in_the_output_folder_is_never_replaced(make, model):
-    before = (slide := make("x.ome.tif")).read_bytes()
+    slide = make("x.ome.tif")
+    before = slide.read_bytes()
     assert states(slide.parent, model, slide.parent, overwrite=True) == ["stained"]
     assert states(slide.parent, model, slide.parent, overwrite=True) == ["skipped"]
     assert states(slide, model, slide, overwrite=True) == ["failed"]
@@ -99,12 +103,15 @@ def test_one_bad_slide_stops_no_other_and_the_summary_and_exit_code_tell(make, m
     make("cut.tif").write_bytes(odd.read_bytes()[:5000])
     make("no size.tif", mpp=None)
     process = run_command("mvs-run", odd.parent, "absent.svs", "--model", model.path, "-o", tmp_path / "out", "--json")
-    assert (process.returncode, "Traceback" in process.stderr) == (1, False)
+    assert process.returncode == 1
+    assert "Traceback" not in process.stderr
     assert [each["state"] for each in json.loads(process.stdout)["slides"]] == ["stained", *["failed"] * 3]
     good, cut, sizeless, absent = rows_in(tmp_path / "out/mvs-summary.csv")
     assert (good["slide"], good["output"], good["scanner"]) == (str(odd), '\'=é "1" <b>.ome.tif', "aperio GT450")
     assert float(good["seconds"]) >= 0
-    assert all(word in row["reason"] for word, row in [("cut short", cut), ("--mpp", sizeless), ("no file", absent)])
+    assert "cut short" in cut["reason"]
+    assert "--mpp" in sizeless["reason"]
+    assert "no file" in absent["reason"]
     assert [path.name for path in (tmp_path / "out").glob("*.tif*")] == ['=é "1" <b>.ome.tif']
 
 
@@ -140,10 +147,8 @@ def test_a_rerun_skips_only_what_is_unchanged(make, model, contextless_model, se
         file.write(b"\0")
     assert "slide has changed" in multivstain.stain_cohort(moved, model, out)[0].reason
     assert (out / "a.ome.tif").read_bytes() == written
-    assert states(moved, model, out, overwrite=True) + states(moved, model, out, overwrite=True) == [
-        "stained",
-        "skipped",
-    ]
+    assert states(moved, model, out, overwrite=True) == ["stained"]
+    assert states(moved, model, out, overwrite=True) == ["skipped"]
     for kept in (len(written) - 3, len(written) // 2, 0):
         (out / "a.ome.tif").write_bytes((out / "a.ome.tif").read_bytes()[:kept])
         assert states(moved, model, out) == ["stale"], kept

@@ -58,7 +58,12 @@ def test_a_full_disk_keeps_the_earlier_result(model, slide, tmp_path, monkeypatc
 def test_the_final_name_appears_only_at_the_end(model, slide, tmp_path, monkeypatch):
     seen = []
     finish = PyramidWriter.finish
-    monkeypatch.setattr(PyramidWriter, "finish", lambda *args: (finish(*args), seen.extend(tmp_path.iterdir())))
+
+    def finish_and_look(*arguments):
+        finish(*arguments)
+        seen.extend(tmp_path.iterdir())
+
+    monkeypatch.setattr(PyramidWriter, "finish", finish_and_look)
     multivstain.stain(slide, model, tmp_path / "a.tif")
     assert {path.suffix for path in seen} == {".partial", ".lock"}
     assert list(tmp_path.iterdir()) == [tmp_path / "a.tif"]
@@ -103,9 +108,10 @@ def test_the_output_is_one_tiff_for_one_slide(model, slide, tmp_path, out):
     ["window_reader.Reader.read", "stitch.Canvas.add", "staining.Places", "staining.PyramidWriter._write_plane"],
 )
 def test_an_error_in_any_thread_ends_in_one_message(model, slide, out, monkeypatch, stage):
-    monkeypatch.setattr(f"multivstain.runtime.{stage}", lambda *_: 1 / 0)
+    monkeypatch.setattr(f"multivstain.runtime.{stage}", lambda *_, **__: 1 / 0)
     (result,) = multivstain.stain_cohort(slide, model, out / "a.ome.tif", tile=512)
-    assert (result.state, result.reason.split(" on ")[0]) == ("failed", "Unexpected ZeroDivisionError")
+    assert result.state == "failed"
+    assert result.reason.startswith("Unexpected ZeroDivisionError on ")
 
 
 def test_an_unwritable_folder_is_found_before_any_work(model, slide, tmp_path, monkeypatch):

@@ -69,18 +69,20 @@ def stain(model, tmp_path, monkeypatch):
 )
 def test_it_gives_the_same_stain(gpu, tensorrt, stain, rgb, tmp_path, backend, options):
     slide = write_tiff(tmp_path / "s.tif", rgb, compression="jpeg", **options)
-    on_cpu = stain(slide, backend, decode="cpu")
-    assert (on_cpu[0], gpu.jpeg.batches_decoded) == ("cpu", 0)
-    on_gpu = stain(slide, backend)
-    assert on_gpu[0] == "gpu"
+    decoder, on_cpu = stain(slide, backend, decode="cpu")
+    assert decoder == "cpu"
+    assert gpu.jpeg.batches_decoded == 0
+    decoder, on_gpu = stain(slide, backend)
+    assert decoder == "gpu"
     assert gpu.jpeg.batches_decoded >= 6
-    np.testing.assert_array_equal(on_gpu[1], on_cpu[1])
+    np.testing.assert_array_equal(on_gpu, on_cpu)
 
 
 @pytest.mark.real_gpu
 @pytest.mark.skipif(not driver.find_gpus(), reason="needs an NVIDIA GPU")
 def test_a_real_gpu_decodes_and_is_close_to_the_cpu(stain, large_slide):
-    (decoder, on_gpu), (_, on_cpu) = (stain(large_slide, "auto", decode=decode) for decode in ("auto", "cpu"))
+    decoder, on_gpu = stain(large_slide, "auto")
+    _, on_cpu = stain(large_slide, "auto", decode="cpu")
     assert decoder == "gpu"
     assert np.abs(on_gpu.astype(int) - on_cpu).mean() < 1
 
@@ -108,7 +110,9 @@ def test_damage_that_the_gpu_would_not_notice_is_still_an_error(gpu, stain, larg
 
 
 def test_only_torch_resamples_on_the_gpu(gpu, stain, large_slide):
-    assert (stain(large_slide, mpp=0.2)[0], gpu.jpeg.batches_decoded) == ("cpu", 0)
+    decoder, _ = stain(large_slide, mpp=0.2)
+    assert decoder == "cpu"
+    assert gpu.jpeg.batches_decoded == 0
 
 
 def demo():
@@ -120,7 +124,8 @@ def demo():
 @pytest.mark.parametrize("mpp", [0.25, 0.5, 0.35])
 def test_the_shipped_model_is_decoded_on_the_gpu_at_any_magnification(gpu, stain, rgb, tmp_path, mpp):
     slide = write_tiff(tmp_path / "s.tif", rgb[:1901, :1703], mpp, compression="jpeg")
-    (decoder, on_gpu), (_, on_cpu) = (stain(slide, "torch", demo(), decode=decode) for decode in ("auto", "cpu"))
+    decoder, on_gpu = stain(slide, "torch", demo())
+    _, on_cpu = stain(slide, "torch", demo(), decode="cpu")
     assert decoder == "gpu"
     assert np.percentile(np.abs(on_gpu.astype(int) - on_cpu), 99) <= 1
 
@@ -129,9 +134,8 @@ def test_ndpi_reaches_the_gpu(gpu, stain, data, monkeypatch):
     monkeypatch.setattr("multivstain.runtime.window_reader._LEAST_DEVIATION", 0)
     options = {"mpp": 0.25, "skip_stain_check": True, "tissue": "all"}
     slide = data / "slides/test3-DAPI-2-387.ndpi"
-    (decoder, on_gpu), (_, on_cpu) = (
-        stain(slide, model=demo(), backend="torch", decode=d, **options) for d in ("auto", "cpu")
-    )
+    decoder, on_gpu = stain(slide, "torch", demo(), **options)
+    _, on_cpu = stain(slide, "torch", demo(), decode="cpu", **options)
     assert decoder == "gpu"
     assert np.percentile(np.abs(on_gpu.astype(int) - on_cpu), 99) <= 1
 
@@ -141,7 +145,8 @@ def test_sampling_in_torch_equals_the_cpus_reading(odd_slide, mpp, left, top, si
     with Slide(odd_slide, mpp=mpp) as slide:
         view = resampled(slide.levels[0], (0.5, 0.5))
         rect = Rect.sized(side, side + 7).moved(left, top)
-        read_mirrored_into(view, rect, expected := np.empty((*rect.shape, 3), np.uint8))
+        expected = np.empty((*rect.shape, 3), np.uint8)
+        read_mirrored_into(view, rect, expected)
         recipe = recipe_of(view)
         source = torch.from_numpy(read(recipe.tiles, recipe.source_of(rect)))
         sampling = recipe.sampling_of(rect)
@@ -169,8 +174,17 @@ def test_tiles_are_checked_while_the_back_end_starts(gpu, stain, large_slide, mo
     ahead = threading.Event()
     work_ahead = Reader.work_ahead
     start = choice.start
-    monkeypatch.setattr(jpeg_tiles, "all_sound", lambda jpegs, _: not checked.extend([ahead.is_set()] * len(jpegs)))
-    monkeypatch.setattr(Reader, "work_ahead", lambda *given, **named: (work_ahead(*given, **named), ahead.set()))
+
+    def note_whether_late(jpegs, _):
+        checked.extend([ahead.is_set()] * len(jpegs))
+        return True
+
+    def work_ahead_and_tell(*given, **named):
+        work_ahead(*given, **named)
+        ahead.set()
+
+    monkeypatch.setattr(jpeg_tiles, "all_sound", note_whether_late)
+    monkeypatch.setattr(Reader, "work_ahead", work_ahead_and_tell)
     monkeypatch.setattr(choice, "start", lambda *given: ahead.wait(60) and start(*given))
     assert stain(large_slide)[0] == "gpu"
     assert checked == [False] * 11 * 15

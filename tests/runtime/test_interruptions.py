@@ -30,9 +30,8 @@ def interrupted(model, slide, tmp_path, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             multivstain.stain(slide, model, out, tile=1024)
     assert not out.exists()
-    return levels_of(
-        multivstain.stain(slide, model, tmp_path / "whole.tif", tile=1024).output
-    ), tmp_path / "a.tif.partial"
+    unbroken = multivstain.stain(slide, model, tmp_path / "whole.tif", tile=1024)
+    return levels_of(unbroken.output), tmp_path / "a.tif.partial"
 
 
 def test_a_file_that_is_cut_or_garbled_at_any_byte_resumes_to_the_same_pixels(model, slide, tmp_path, interrupted):
@@ -58,7 +57,8 @@ def test_finished_blocks_are_not_run_again(model, slide, tmp_path, interrupted, 
 def test_another_jobs_blocks_are_never_taken(model, slide, tmp_path, interrupted):
     result = multivstain.stain(slide, model, tmp_path / "a.tif", tile=1024, markers=model.markers[::-1])
     assert result.resumed == 0
-    np.testing.assert_array_equal(levels_of(result.output)[0], interrupted[0][0][::-1])
+    expected, _ = interrupted
+    np.testing.assert_array_equal(levels_of(result.output)[0], expected[0][::-1])
 
 
 def test_two_runs_never_write_one_file(model, slide, tmp_path):
@@ -78,6 +78,7 @@ def test_a_signal_stops_the_command_and_keeps_its_work(model, large_slide, tmp_p
         wait_until(lambda: partial.exists() and partial.stat().st_size > 800_000)
         process.send_signal(number)
         assert process.communicate()[1].endswith("Repeat the command to go on.\n")
-    assert (process.returncode, (tmp_path / "a.tif").exists()) == (130, False)
+    assert process.returncode == 130
+    assert not (tmp_path / "a.tif").exists()
     assert "Going on from an interrupted run" in run_command("mvs-run", *arguments).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["a.tif"]

@@ -62,9 +62,8 @@ def test_each_way_of_saving_gives_the_same_annotation(tmp_path):
     for contents in (feature, [feature, line], {"features": [derived]}, [measured], [parts]):
         for text in (json.dumps(contents), "\ufeff" + json.dumps(contents, indent=2, ensure_ascii=False)):
             (tmp_path / "a.json").write_text(text, encoding="utf-8", newline="\r\n")
-            assert [(a.name, a.kind, a.shape.area) for a in read_annotations(tmp_path / "a.json")] == [
-                ("é", "tumour", 600)
-            ]
+            (found,) = read_annotations(tmp_path / "a.json")
+            assert (found.name, found.kind, found.shape.area) == ("é", "tumour", 600)
 
 
 def test_an_outline_that_crosses_itself_keeps_both_loops(tmp_path):
