@@ -67,8 +67,8 @@ def in_the_crohn_slide(data: Path, count: int) -> Iterator[tuple[Match, float, f
             yield match, math.dist(match.placement[:2] @ (500, 500, 1), centre), time.perf_counter() - started
 
 
-def colon_pairs(folder: Path, every: int = 1) -> list[tuple[Rgb, NDArray[np.uint8]]]:
-    rows = read_table(folder / "pairs.csv", required=["he", "protein"])[::every]
+def colon_pairs(table: Path, every: int = 1) -> list[tuple[Rgb, NDArray[np.uint8]]]:
+    rows = read_table(table, required=["he", "protein"])[::every]
     return [(read_rgb(row.file("he")), read_multiplex(row.file("protein")).channels[0]) for row in rows]
 
 
@@ -96,14 +96,14 @@ def main(data: Path) -> None:
     for match, error, seconds in in_the_crohn_slide(data, 2 * len(CROHN_FIELDS_UM)):
         scores = f"score {match.agreement.score:.1f}, needed {match.needed:.1f}, next best {match.rival:.1f}"
         click.echo(f"Crohn field: {match.problem or 'accepted'}, {error:.1f} µm off, {seconds:.1f} s; {scores}")
-    pairs = colon_pairs(data / "colon")
+    pairs = colon_pairs(data / "colon/pairs-restored.csv")
     matches = [search(he, 0.25, nuclei) for he, nuclei in pairs]
     errors = [shift_error_um(*pairs[i], match, i) for i, match in enumerate(matches) if not match.problem]
     click.echo(f"colon: {len(pairs) - len(errors)} of {len(pairs)} set aside")
     click.echo(f"shifted: {sum(error <= 2 for error in errors)} of {len(errors)} within 2 µm")
     order = np.random.default_rng(0).permutation(len(pairs))
     shuffled = [(pairs[i][0], pairs[j][1]) for i, j in zip(order, np.roll(order, 1), strict=True)]
-    for name, wrong in (("shuffled", shuffled), ("mispaired", colon_pairs(data / "colon-mispaired"))):
+    for name, wrong in (("shuffled", shuffled), ("mispaired", colon_pairs(data / "colon-mispaired/pairs.csv"))):
         click.echo(f"{name}: {sum(bool(search(he, 0.25, n).problem) for he, n in wrong)} of {len(wrong)} set aside")
     match, distances = between_kidney_sections(data)
     click.echo(

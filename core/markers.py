@@ -16,7 +16,7 @@ def plain_marker(marker: str) -> str:
 
 def position_of(marker: str, names: Sequence[str]) -> int | None:
     """The one rule for finding a marker in a panel. If two are spelt alike, only its own name will do."""
-    for spelling in (str.casefold, plain_marker):
+    for spelling in (str, str.casefold, plain_marker):
         found = [position for position, name in enumerate(names) if spelling(name) == spelling(marker)]
         if len(found) == 1:
             return found[0]

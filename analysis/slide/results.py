@@ -41,7 +41,6 @@ _NEAR_UM = 200
 # A given cell on what we take for glass makes this much around it count as tissue.
 _CELL_REACH_UM = 8
 # Above these, the analysis gets a note.
-_NOTABLE_EMPTY_SHARE = 0.05
 _NOTABLE_UNLIKE_SHARE = 0.1
 _NOTABLE_BIAS = 0.25
 
@@ -105,7 +104,9 @@ def find_results(
     else:
         # Another program may see tissue that is too pale for us.
         centres = _counted_cells(given, [Place.TISSUE, Place.GLASS], metadata, places, left_out)
-        notes += _about_given_cells(len(given), centres, grid, counted)
+        unsearched = counted & _far_from(centres, grid, counted_area(grid, metadata, places.dense_samples(), left_out))
+        notes += _about_given_cells(len(given) - len(centres), np.count_nonzero(unsearched) * grid.side_um**2 / 1e6)
+        counted &= ~unsearched
         on_glass = centres[places.at(centres) == Place.GLASS]
         counted |= grid.within(grid.holding(on_glass), _CELL_REACH_UM)
 
@@ -131,19 +132,17 @@ def _counted_cells(
     return centres[kept]
 
 
-def _about_given_cells(count: int, kept: Points, grid: Grid, counted: Flags) -> list[str]:
+def _far_from(centres: Points, grid: Grid, dense: Flags) -> Flags:
+    """Wide stretches without a cell that hold `dense` tissue. Nobody looked for cells there."""
+    return grid.within(dense & ~grid.within(grid.holding(centres), _NEAR_UM), _NEAR_UM)
+
+
+def _about_given_cells(left_out: int, unsearched_mm2: float) -> list[str]:
     notes = []
-    if len(kept) < count:
-        notes.append(f"{count - len(kept):,} of the given cells are left out: not stained, on an artefact, or ignored.")
-    if not counted.any():
-        return notes
-    has_cell_near = grid.within(grid.holding(kept), _NEAR_UM)
-    empty_share = 1 - has_cell_near[counted].mean()
-    if empty_share > _NOTABLE_EMPTY_SHARE:
-        notes.append(
-            f"{empty_share:.0%} of the tissue has no given cell within {_NEAR_UM} µm, which lowers its densities. "
-            "If cells were not looked for there, class it Ignore."
-        )
+    if left_out:
+        notes.append(f"{left_out:,} of the given cells are left out: not stained, on an artefact, or ignored.")
+    if unsearched_mm2:
+        notes.append(f"{unsearched_mm2:.2f} mm² of tissue has no given cell within {_NEAR_UM} µm, and is not counted.")
     return notes
 
 

@@ -106,6 +106,10 @@ class Places:
         dyed = closed(samples <= _enlarged(limit.astype(np.uint8)), 1)
         return _enlarged(tissue & ~edge) | (_enlarged(edge) & dyed)
 
+    def dense_samples(self) -> Flags:
+        """On the grid of `tissue_samples`: the tissue that is plainly dyed, which fat and mucin are not."""
+        return _enlarged(self._dense & (self.kinds == Place.TISSUE))
+
     def dyed_centres(self) -> NDArray[np.float64]:
         """The (x, y) in µm of each square that is surely stained tissue, of any stain."""
         dyed = (self._evidence & self._tinted) if self._glass else ~(self._ink | self._unscanned)

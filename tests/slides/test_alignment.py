@@ -17,13 +17,13 @@ def test_altered_fields_are_found_in_the_whole_slide(data):
 
 
 def test_colon_pairs_are_accepted_with_their_shifts_and_wrong_ones_are_not(data):
-    pairs = alignment.colon_pairs(data / "colon", every=15)
+    pairs = alignment.colon_pairs(data / "colon/pairs-restored.csv", every=15)
     matches = [alignment.search(he, 0.25, nuclei) for he, nuclei in pairs]
     errors = [alignment.shift_error_um(*pairs[i], match, i) for i, match in enumerate(matches) if not match.problem]
     assert len(errors) >= 0.96 * len(pairs)
     assert max(errors) <= 2
     wrong = [(pairs[i][0], pairs[i - 1][1]) for i in range(len(pairs))]
-    wrong += alignment.colon_pairs(data / "colon-mispaired")
+    wrong += alignment.colon_pairs(data / "colon-mispaired/pairs.csv")
     assert all(alignment.search(he, 0.25, nuclei).problem for he, nuclei in wrong)
 
 
