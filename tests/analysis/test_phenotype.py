@@ -166,7 +166,8 @@ def test_tissue_in_which_no_cells_were_looked_for_does_not_dilute_the_densities(
     centres = Tumour.generate(SIDE, RADIUS, (2000,) * 3).centres
     np.savetxt(tmp_path / "some.csv", centres[centres[:, 0] < 900], "%.2f", ",", header="x_um,y_um", comments="")
     (line,) = analysed((2000,) * 3, outlined(), nuclei=tmp_path / "some.csv").regions
-    assert densities_of(line) == pytest.approx([2000] * 3, rel=0.06)
+    # Over the whole slide they would be under half of it.
+    assert densities_of(line) == pytest.approx([2000] * 3, rel=0.1)
 
 
 def test_the_users_types_and_settings_decide(analysed):

@@ -9,6 +9,8 @@ import pytest
 import tifffile
 
 import multivstain
+from multivstain.slides.regions.annotations import read_annotations
+from multivstain.slides.regions.outline import Outline
 from multivstain.slides.synthetic import generate_section
 
 
@@ -33,7 +35,7 @@ def test_pearson_on_the_colon_test_split(demo, data):
     predicted = np.hstack([demo.predict(image, mpp=0.25).reshape(4, -1) for image in images])
     true = np.hstack([tifffile.imread(data / "colon" / row["protein"]).reshape(4, -1) for row in rows])
     assert len(rows) == 50
-    assert np.mean([np.corrcoef(x, y)[0, 1] for x, y in zip(predicted, true, strict=True)]) >= 0.71
+    assert np.mean([np.corrcoef(x, y)[0, 1] for x, y in zip(predicted, true, strict=True)]) >= 0.72
 
 
 def test_dapi_is_on_nuclei_panck_on_glands_and_little_on_glass(demo):
@@ -52,3 +54,25 @@ def test_dapi_follows_haematoxylin_on_a_real_20x_slide(demo, data):
     # Haematoxylin absorbs red; eosin hardly does.
     red_absorbance = cv2.resize(-np.log((rgb[..., 0] + 1.0) / 256), dapi.shape[::-1], interpolation=cv2.INTER_AREA)
     assert np.corrcoef(dapi.ravel(), red_absorbance.ravel())[0, 1] > 0.7
+
+
+def test_on_another_labs_biopsy_each_marker_stays_where_it_belongs(demo, data, tmp_path):
+    with multivstain.open(multivstain.stain(data / "other-labs/crohn-HE.tif", demo, tmp_path)) as stain:
+        planes = dict(zip(stain.markers, np.asarray(stain.levels[0]), strict=True))
+        extent = stain.mask.extent
+    inside = {}
+    for region in read_annotations(data / "other-labs/crohn-HE.geojson"):
+        inside[region.kind] = inside.get(region.kind, False) | Outline(region.shape).flags(extent, 2)
+    leaks = [("panCK", "lymphoid", "epithelium"), ("panCK", "stroma", "epithelium")]
+    leaks += [("CD3", "epithelium", "lymphoid"), ("CD20", "epithelium", "lymphoid")]
+    for marker, absent, present in leaks:
+        assert planes[marker][inside[absent]].mean() < 0.1 * planes[marker][inside[present]].mean()
+
+
+def test_a_lymph_node_shows_little_keratin_and_most_on_its_metastasis(demo, data, tmp_path):
+    stain = multivstain.stain(data / "other-labs/node-HE.tif", demo, tmp_path)
+    positive = cv2.blur(tifffile.imread(stain)[3] / 255, (10, 10)) > 0.15
+    _, _, statistics, centres = cv2.connectedComponentsWithStats(positive.view(np.uint8))
+    assert positive.sum() * stain.mpp[0] * stain.mpp[1] / 1e6 < 0.08
+    # The real cytokeratin section has it here.
+    assert centres[1 + statistics[1:, cv2.CC_STAT_AREA].argmax()] == pytest.approx((1100, 1170), abs=120)

@@ -188,7 +188,8 @@ def test_lossy_copies_of_the_svs_give_nearly_its_stain(data, cmu, tmp_path, code
         tissue = stain.mask.pixels(stain.mask.extent)
         expected = np.asarray(stain.levels[0])
     scores = [np.corrcoef(x[tissue], y[tissue])[0, 1] for x, y in zip(tifffile.imread(copy), expected, strict=True)]
-    assert min(scores) >= 0.95, scores
+    # Skin has next to no CD20, so little is there to correlate.
+    assert np.greater_equal(scores, [0.95, 0.95, 0.9, 0.95]).all(), scores
 
 
 def test_other_real_files_equal_their_own_libraries_pixels(data):
