@@ -35,6 +35,8 @@ _UM_ALIASES = {
 }
 _ALIASES = _UM_ALIASES | {"classification": ("class",), "image": ("slide",)}
 _EXPECTED = "GeoJSON, or the JSON of HoVer-Net or CellViT"
+# QuPath's kinds of object that are no cells.
+_OTHER_TYPES = ("annotation", "tile", "tma core", "image", "root")
 _JSON_SUFFIXES = (".json", ".geojson")
 # A cell whose centre is just past the edge is left out. One that lies further out is another image's.
 _PAST_EDGE_UM = 20
@@ -132,7 +134,10 @@ def _from_table(path: Path, names: Sequence[str]) -> Points:
     others = 0
     for row in rows_of(path, required=list(_UM_ALIASES), aliases=_ALIASES):
         cells = by_image[row.text("image")]
-        if row.text("object_type").casefold() in ("", *CELL_TYPES):
+        kind = row.identity("object_type")
+        if kind not in ("", *CELL_TYPES, *_OTHER_TYPES):
+            raise row.error(f"the object type is {row.text('object_type')!r}.\nWrite Cell, Detection or Annotation.")
+        if kind not in _OTHER_TYPES:
             cells.append((row.number("x_um") or 0, row.number("y_um") or 0, _meaning(row.text("classification"))))
         else:
             others += 1

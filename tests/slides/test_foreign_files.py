@@ -66,6 +66,12 @@ def test_a_table_of_several_images_must_name_this_one(tmp_path):
         read_centres(table, *FIELD, origin=Origin(["c.svs"]))
 
 
+def test_an_unknown_kind_of_object_is_not_dropped_in_silence(tmp_path):
+    (tmp_path / "t.csv").write_text("Object type,x_um,y_um\nCell,1,2\nCell.,3,4")
+    with pytest.raises(MvsError, match="line 3: the object type"):
+        read_centres(tmp_path / "t.csv", *FIELD)
+
+
 def test_large_annotations_are_not_taken_for_cells(tmp_path):
     with pytest.raises(MvsError, match="no cells"):
         read_centres(write_geojson(tmp_path / "a.geojson", annotation(box(0, 0, 500, 500))), *FIELD)
