@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -47,10 +48,7 @@ class Row:
 
     def identity(self, column: str) -> str:
         """The same for names that look alike: whatever their case, spaces, dashes, or coding of accents."""
-        text = unicodedata.normalize("NFKC", self.text(column)).casefold()
-        visible = [character for character in text if unicodedata.category(character) != _INVISIBLE]
-        plain = "".join("-" if unicodedata.category(character) == _DASH else character for character in visible)
-        return " ".join(plain.split())
+        return _identity(self.text(column))
 
     def number(self, column: str) -> float | None:
         """A decimal point or comma is read alike; an empty cell is None."""
@@ -152,6 +150,15 @@ def as_cell(value: object) -> str:
         return "" if math.isnan(value) else f"{value:.6g}"
     text = "" if value is None else str(value)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+# A column of a million cells holds the same few words.
+@lru_cache(maxsize=1024)
+def _identity(text: str) -> str:
+    folded = unicodedata.normalize("NFKC", text).casefold()
+    visible = [character for character in folded if unicodedata.category(character) != _INVISIBLE]
+    plain = "".join("-" if unicodedata.category(character) == _DASH else character for character in visible)
+    return " ".join(plain.split())
 
 
 def _lines(file: IO[str], separator: str) -> Iterator[tuple[int, list[str]]]:

@@ -40,6 +40,21 @@ class ArrayRaster:
         out[...] = self.pixels[rect.slices]
 
 
+@dataclass(frozen=True)
+class Retouched:
+    """The base of a view that changes the values of its `source`, and keeps its size."""
+
+    source: Raster
+
+    @property
+    def extent(self) -> Rect:
+        return self.source.extent
+
+    @property
+    def mpp(self) -> Mpp:
+        return self.source.mpp
+
+
 def read(raster: Raster, rect: Rect, spread: Spread = in_turn) -> Rgb:
     out = np.empty((*rect.shape, 3), np.uint8)
     raster.read_into(rect, out, spread)

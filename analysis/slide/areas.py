@@ -66,21 +66,23 @@ class Grid:
         return np.asarray(distances <= um / self.side_um)
 
 
-def counted_area(grid: Grid, stain: Metadata, tissue: Flags, ignored: Outline | None) -> Flags:
-    """The tissue that was stained, less what is ignored. `tissue` has `SAMPLES` flags along each square of the mask."""
+def on_grid(grid: Grid, stain: Metadata, flags: Flags, side_px: int = MASK_SQUARE // SAMPLES) -> Flags:
+    """`flags` has one for each square of `side_px` pixels of the stain. Beyond the stain, nothing is flagged."""
     x_um, y_um = grid.middles()
     x_px = (x_um / stain.mpp[0]).astype(int)
     y_px = (y_um[:, 0] / stain.mpp[1]).astype(int)
     height, width = stain.mask.extent.shape
+    rows = y_px.clip(max=height - 1) // side_px
+    columns = x_px.clip(max=width - 1) // side_px
+    sampled: Flags = flags[rows][:, columns]
+    sampled[y_px >= height] = False
+    sampled[:, x_px >= width] = False
+    return sampled
 
-    def sampled(flags: Flags, side_px: int) -> Flags:
-        rows = y_px.clip(max=height - 1) // side_px
-        columns = x_px.clip(max=width - 1) // side_px
-        return np.asarray(flags[rows][:, columns])
 
-    area: Flags = sampled(tissue, MASK_SQUARE // SAMPLES) & sampled(stain.mask.squares, MASK_SQUARE)
-    area[y_px >= height] = False
-    area[:, x_px >= width] = False
+def stained_area(grid: Grid, stain: Metadata, ignored: Outline | None) -> Flags:
+    """What was stained, less what is ignored."""
+    area = on_grid(grid, stain, stain.mask.squares, MASK_SQUARE)
     if stain.mask.outline:
         area &= stain.mask.outline.scaled(*stain.mpp).flags(grid.extent, grid.side_um)
     if ignored:

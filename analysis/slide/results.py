@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from multivstain.analysis.cells.nuclei import Points
 from multivstain.analysis.cells.readers import Origin, moved_inside, needs_frame, read_centres
-from multivstain.analysis.slide.areas import Grid, counted_area
+from multivstain.analysis.slide.areas import Grid, on_grid, stained_area
 from multivstain.analysis.slide.frames import check_is_of_he, points_in
 from multivstain.analysis.slide.gating import Gates
 from multivstain.analysis.slide.he_pass import HePass, pass_over_he
@@ -97,14 +97,16 @@ def find_results(
     left_out = left_out_of(drawn)
     outlined = tumour_of(drawn)
     grid = Grid.over(metadata)
-    counted = counted_area(grid, metadata, places.tissue_samples(), left_out)
+    stained = stained_area(grid, metadata, left_out)
+    counted = stained & on_grid(grid, metadata, places.tissue_samples())
     if given is None:
         detected = moved_inside(he_pass.centres, he.bounds, he.mpp)
         centres = _counted_cells(detected, [Place.TISSUE], metadata, places, left_out)
     else:
         # Another program may see tissue that is too pale for us.
         centres = _counted_cells(given, [Place.TISSUE, Place.GLASS], metadata, places, left_out)
-        unsearched = counted & _far_from(centres, grid, counted_area(grid, metadata, places.dense_samples(), left_out))
+        dense = stained & on_grid(grid, metadata, places.dense_samples())
+        unsearched = counted & _far_from(centres, grid, dense)
         notes += _about_given_cells(len(given) - len(centres), np.count_nonzero(unsearched) * grid.side_um**2 / 1e6)
         counted &= ~unsearched
         on_glass = centres[places.at(centres) == Place.GLASS]

@@ -97,7 +97,7 @@ class Ledger:
             yield lines
             with written_whole(path, overwrite=True, resumable=True) as partial:
                 partial.write_bytes(msgspec.json.encode(lines))
-            write_summary(self._folder, map(msgspec.structs.asdict, lines.values()))
+            write_summary(self._folder, _Line.__struct_fields__, map(msgspec.structs.asdict, lines.values()))
 
 
 def _is_stain_of(output: Path, path: Path) -> bool:

@@ -76,7 +76,7 @@ def list_slides(given: Sequence[PathLike], *, mpp: float | None, roi: Path | Non
             elif listed[key].mpp != own.mpp:
                 listed[key] = replace(listed[key], problem=f"{own.slide} is listed with two pixel sizes.\nKeep one.")
     entries = _by_lasting_key(listed)
-    if len(entries) == 1 and not any(map(_is_many, paths)):
+    if mpp is not None and len(entries) == 1 and not any(map(_is_many, paths)):
         return {key: replace(entry, is_shared=False) for key, entry in entries.items()}
     return entries
 

@@ -1,7 +1,7 @@
 """mvs-summary.csv: how each slide of a folder fared, beside whatever its users have added."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from multivstain.errors import MvsError
@@ -9,14 +9,13 @@ from multivstain.files import written_whole
 from multivstain.tables import Row, read_table, write_table
 
 SUMMARY = "mvs-summary.csv"
-COLUMNS = ("slide", "output", "state", "seconds", "reason", "scanner", "scanner_in_training", "stained_mm2")
 PASSED_OVER = "passed over"
 
 log = logging.getLogger(__name__)
 
 
-def write_summary(folder: Path, lines: Iterable[Mapping[str, object]]) -> None:
-    """Columns that were added to the last one are kept, and so are added lines. They are matched by output."""
+def write_summary(folder: Path, columns: Sequence[str], lines: Iterable[Mapping[str, object]]) -> None:
+    """`columns` are ours. Others that were added to the last one are kept, and so are added lines, by their output."""
     path = folder / SUMMARY
     try:
         before = read_table(path, required=(), present=["output"]) if path.exists() and path.stat().st_size else []
@@ -30,14 +29,14 @@ def write_summary(folder: Path, lines: Iterable[Mapping[str, object]]) -> None:
     merged: list[Mapping[str, object]] = []
     for output, line in ours.items():
         if output in by_output:
-            merged += [{**line, **_added(row)} for row in by_output[output]]
+            merged += [{**line, **_added(row, columns)} for row in by_output[output]]
         else:
             merged.append(line)
     for row in before:
-        if row.text("output") not in ours and any(_added(row).values()):
-            merged.append({name: row.text(name) for name in COLUMNS} | _added(row))
+        if row.text("output") not in ours and any(_added(row, columns).values()):
+            merged.append({name: row.text(name) for name in columns} | _added(row, columns))
     with written_whole(path, overwrite=True, resumable=True) as partial:
-        write_table(partial, merged, COLUMNS)
+        write_table(partial, merged, columns)
 
 
 def is_line_of_summary(row: Row) -> bool:
@@ -47,6 +46,6 @@ def is_line_of_summary(row: Row) -> bool:
     return "state" in row.cells and (has_our_columns or state in ("stained", "skipped", "stale", PASSED_OVER))
 
 
-def _added(row: Row) -> dict[str, str]:
+def _added(row: Row, columns: Sequence[str]) -> dict[str, str]:
     """The cells of the columns that users have added, under their own titles."""
-    return {row.title(name): text for name, text in row.cells.items() if name not in COLUMNS}
+    return {row.title(name): text for name, text in row.cells.items() if name not in columns}

@@ -10,7 +10,7 @@ from PIL import Image, ImageCms
 
 from multivstain.errors import SlideError
 from multivstain.geometry import Rect
-from multivstain.slides.raster import Mpp, Raster, Rgb
+from multivstain.slides.raster import Raster, Retouched, Rgb
 from multivstain.workers import Spread
 
 _BAND = 256
@@ -30,17 +30,8 @@ def in_srgb(levels: Sequence[Raster], profile: bytes, path: Path) -> list[Raster
 
 
 @dataclass(frozen=True)
-class _Converted:
-    source: Raster
+class _Converted(Retouched):
     transform: ImageCms.ImageCmsTransform
-
-    @property
-    def extent(self) -> Rect:
-        return self.source.extent
-
-    @property
-    def mpp(self) -> Mpp:
-        return self.source.mpp
 
     def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
         def convert(top: int) -> None:

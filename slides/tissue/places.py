@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from multivstain.geometry import Rect
 from multivstain.slides.output.mask import MASK_SQUARE, Mask
-from multivstain.slides.raster import Mpp, Raster, Rgb
+from multivstain.slides.raster import Mpp, Raster, Retouched, Rgb
 from multivstain.slides.tissue.artefacts import find_folds, find_ink
 from multivstain.slides.tissue.flags import Flags, closed, grown, opened, parts_of, without_holes, without_islands
 from multivstain.slides.tissue.glass import DENSE, Glass, find_glass, surrounds
@@ -185,18 +185,9 @@ class Places:
 
 
 @dataclass(frozen=True)
-class _Unfilled:
-    source: Raster
+class _Unfilled(Retouched):
     near_fill: Flags
     square_um: Mpp
-
-    @property
-    def extent(self) -> Rect:
-        return self.source.extent
-
-    @property
-    def mpp(self) -> Mpp:
-        return self.source.mpp
 
     def read_into(self, rect: Rect, out: Rgb, spread: Spread) -> None:
         self.source.read_into(rect, out, spread)

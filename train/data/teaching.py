@@ -113,8 +113,9 @@ class Teaching:
     def _pieces(self, slide: Slide, field: Rect, mask: Mask) -> Iterator[tuple[Rgb, Planes]]:
         """The teacher and the pupil each read the slide at their own pixel size."""
         teacher_mpp = self.teacher.card.geometry.input_mpp
-        protein = self._stain(_read(slide, field, teacher_mpp), teacher_mpp, field.shape)
         he = _read(slide, field, self.he_mpp)
+        teachers_he = he if teacher_mpp == self.he_mpp else _read(slide, field, teacher_mpp)
+        protein = self._stain(teachers_he, teacher_mpp, field.shape)
         downscale = round(PROTEIN_MPP / self.he_mpp)
         # A small image still gives a piece to hold back.
         side = _PIECE if max(mask.extent.shape) > _PIECE + _LEAST_SIDE else math.ceil(max(mask.extent.shape) / 2)
