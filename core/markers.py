@@ -6,6 +6,7 @@ from itertools import combinations
 
 # No cell is of two of these lineages. Cytokeratin is not among them: a lymphocyte's disc also covers its neighbours.
 _LINEAGES = {"cd3": "T", "cd3e": "T", "cd8a": "T", "cd20": "B", "cd19": "B", "cd79a": "B"}
+_NUCLEAR = re.compile(r"dna|dapi|hoechst|iridium|ir19[13]$|19[13]ir", re.IGNORECASE)
 
 
 def plain_marker(marker: str) -> str:
@@ -21,6 +22,14 @@ def position_of(marker: str, names: Sequence[str]) -> int | None:
         if len(found) == 1:
             return found[0]
     return None
+
+
+def is_nuclear(marker: str) -> bool:
+    return bool(_NUCLEAR.match(marker))
+
+
+def nuclear_position(names: Sequence[str]) -> int | None:
+    return next((position for position, name in enumerate(names) if is_nuclear(name)), None)
 
 
 def lineage_of(marker: str) -> str | None:

@@ -1,10 +1,10 @@
 """The display colour of each marker."""
 
 import colorsys
-import re
 from collections.abc import Sequence
 
-_NUCLEAR = re.compile(r"dna|dapi|hoechst|iridium|ir19[13]$|19[13]ir", re.IGNORECASE)
+from multivstain.markers import nuclear_position
+
 _BLUE = "#0050FF"
 _DISTINCT = (
     "#00FF00",
@@ -23,10 +23,8 @@ _OF_TYPES = ("#30E0FF", "#FFE030", "#40E040", "#FF60FF", "#FFFFFF", "#A060FF")
 def marker_colours(names: Sequence[str]) -> list[str]:
     """Blue for the first nuclear stain, as is the custom, and a different colour for each other marker."""
     colours = [*_DISTINCT, *(_by_golden_angle(index) for index in range(len(names)))]
-    for index, name in enumerate(names):
-        if is_nuclear(name):
-            colours.insert(index, _BLUE)
-            break
+    if (position := nuclear_position(names)) is not None:
+        colours.insert(position, _BLUE)
     return colours[: len(names)]
 
 
@@ -35,10 +33,6 @@ def type_colours(types: Sequence[str]) -> list[str]:
     fixed = {"tumour": "#E04030", "tumor": "#E04030", "epithelial": "#FF9020", "other": "#606060"}
     others = iter(_OF_TYPES)
     return [fixed.get(name.casefold()) or next(others, _by_golden_angle(index)) for index, name in enumerate(types)]
-
-
-def is_nuclear(name: str) -> bool:
-    return bool(_NUCLEAR.match(name))
 
 
 def as_rgb(colour: str) -> tuple[int, int, int]:

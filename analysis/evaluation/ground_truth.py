@@ -14,7 +14,7 @@ from multivstain.analysis.cells.nuclei import Points, nuclei_in_channel, nuclei_
 from multivstain.analysis.cells.readers import read_centres
 from multivstain.card import Marker
 from multivstain.pairs import Pair
-from multivstain.slides.colours import is_nuclear
+from multivstain.markers import is_nuclear
 from multivstain.slides.multiplex import read_multiplex
 from multivstain.slides.pair_images import PROTEIN_MPP, PairImages, Planes, in_order, read_pair, resized
 

@@ -79,12 +79,19 @@ class Residual(nn.Module):
     """
 
     def __init__(
-        self, markers: int, *, width: int, head: Head, input_mpp: float, backbone: Backbone | None = None
+        self,
+        markers: int,
+        *,
+        width: int,
+        head: Head,
+        input_mpp: float,
+        backbone: Backbone | None = None,
+        levels: int = len(_WIDTHS),
     ) -> None:
         super().__init__()
         self.geometry = geometry_of(input_mpp, backbone)
         stem_width = _STEM_WIDTH * max(1, ceil_div(markers, _MARKERS_FOR_STEM_WIDTH))
-        widths = [stem_width, *(factor * width for factor in _WIDTHS)]
+        widths = [stem_width, *(factor * width for factor in _WIDTHS[:levels])]
         self.stem = Normed(3, widths[0], 4, stride=2)
         self.encoder = nn.ModuleList(Descent(*pair) for pair in pairwise(widths))
         self.decoder = nn.ModuleList(Ascent(*pair) for pair in pairwise(reversed(widths)))

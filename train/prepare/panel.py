@@ -7,7 +7,7 @@ from pathlib import Path
 
 from multivstain.errors import MvsError
 from multivstain.markers import plain_marker, position_of
-from multivstain.slides.colours import is_nuclear
+from multivstain.markers import is_nuclear
 from multivstain.tables import Row, read_table
 
 _ALIASES = {

@@ -18,7 +18,8 @@ from multivstain.analysis.slide.he_pass import SQUARE_UM
 from multivstain.analysis.slide.results import Results
 from multivstain.errors import MvsError
 from multivstain.markers import position_of
-from multivstain.slides.colours import as_rgb, is_nuclear
+from multivstain.markers import is_nuclear
+from multivstain.slides.colours import as_rgb
 
 # Red, green and blue of each panel in the paper's Figure 3.
 _FIGURE_3 = (("MelanA", "CD20", "CD8a"), ("MelanA", "HLA-DR", "HLA-ABC"), ("MelanA", "CD16", "CD31"))

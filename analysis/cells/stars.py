@@ -1,0 +1,106 @@
+"""Outlines as stars: a centre, and the distance from it to the edge in each of 16 directions. All lengths are µm."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import spatial
+
+# Rows of (x, y), from the image's corner.
+Points = NDArray[np.float64]
+Radii = NDArray[np.float32]
+
+RAYS = 16
+_ANGLES = np.arange(RAYS) * (2 * np.pi / RAYS)
+DIRECTIONS = np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)])
+
+# A cell reaches this far beyond its nucleus, unless it meets another.
+CYTOPLASM_UM = 2.5
+# Neighbours stay this far from the line between them, so that rounding their corners cannot make them overlap.
+_CLEARANCE_UM = 0.02
+# The line between two cells is at least this share of the way from either centre.
+_LEAST_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Stars:
+    centres: Points
+    radii: Radii
+
+    @classmethod
+    def discs(cls, centres: Points, radius_um: float) -> "Stars":
+        return cls(centres, np.full((len(centres), RAYS), radius_um, np.float32))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Stars"]) -> "Stars":
+        parts = [cls.discs(np.empty((0, 2)), 0), *parts]
+        return cls(np.concatenate([part.centres for part in parts]), np.concatenate([part.radii for part in parts]))
+
+    @classmethod
+    def around(cls, centres: Points, corners: NDArray[np.floating]) -> "Stars":
+        """Each ray ends where it last leaves its polygon. `corners` is polygons × corners × 2."""
+        start = (corners - centres[:, None])[:, None]
+        edge = np.roll(start, -1, axis=2) - start
+        ray = DIRECTIONS[:, None]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            slant = _cross(ray, edge)
+            along_ray = _cross(start, edge) / slant
+            along_edge = _cross(start, ray) / slant
+        # A ray through a corner must not slip between its two edges.
+        is_hit = np.abs(along_edge - 0.5) <= 0.5 + 1e-4
+        return cls(centres, np.where(is_hit, along_ray, 0).max(axis=2, initial=0).astype(np.float32))
+
+    def __len__(self) -> int:
+        return len(self.centres)
+
+    def __getitem__(self, which: Any) -> "Stars":
+        return Stars(self.centres[which], self.radii[which])
+
+    def moved(self, dx: float, dy: float) -> "Stars":
+        return Stars(self.centres + np.array([dx, dy]), self.radii)
+
+    def corners(self) -> NDArray[np.float64]:
+        """Stars × rays × 2."""
+        return self.centres[:, None] + self.radii[..., None] * DIRECTIONS
+
+    def radii_towards(self, which: NDArray[np.intp], offsets: Points) -> Radii:
+        """The radius of each star in `which`, along the ray that is nearest to its offset."""
+        rays = np.rint(np.arctan2(offsets[:, 1], offsets[:, 0]) * (RAYS / (2 * np.pi))).astype(int) % RAYS
+        return self.radii[which, rays]
+
+    def near_pairs(self, margin_um: float = 0) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Every two stars that could touch if both were wider by the margin. The first has the lower index."""
+        reach = self.radii.max(axis=1, initial=0) + margin_um
+        pairs = spatial.KDTree(self.centres).query_pairs(2 * reach.max(initial=0), output_type="ndarray")
+        first, second = pairs.T
+        is_near = np.hypot(*(self.centres[second] - self.centres[first]).T) < reach[first] + reach[second]
+        return first[is_near], second[is_near]
+
+
+def with_cytoplasm(nuclei: Stars) -> tuple[Stars, Stars]:
+    """The nuclei and their cells. Each keeps to its own side of a line between it and each neighbour."""
+    first, second = nuclei.near_pairs(CYTOPLASM_UM)
+    offsets = nuclei.centres[second] - nuclei.centres[first]
+    distances = np.hypot(*offsets.T).clip(min=1e-9)
+    gaps = distances - nuclei.radii_towards(first, offsets) - nuclei.radii_towards(second, -offsets)
+    halfway = nuclei.radii_towards(first, offsets) + gaps / 2
+    shares = (halfway / distances).clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
+
+    # A ray meets a line at the line's distance over the cosine between them. The inverse of that needs no special case.
+    cosines = ((offsets / distances[:, None]) @ DIRECTIONS.T).astype(np.float32)
+    to_lines = np.concatenate([shares * distances, (1 - shares) * distances]) - _CLEARANCE_UM
+    nearness = np.concatenate([cosines, -cosines]) / to_lines.clip(min=1e-3)[:, None].astype(np.float32)
+    owners = np.concatenate([first, second])
+    order = np.argsort(owners)
+    crowded, starts = np.unique(owners[order], return_index=True)
+    inverse_radii = 1 / (nuclei.radii + np.float32(CYTOPLASM_UM))
+    if len(crowded):
+        inverse_radii[crowded] = np.maximum(inverse_radii[crowded], np.maximum.reduceat(nearness[order], starts))
+    cell_radii = 1 / inverse_radii
+    return Stars(nuclei.centres, np.minimum(nuclei.radii, cell_radii)), Stars(nuclei.centres, cell_radii)
+
+
+def _cross(a: NDArray[np.floating], b: NDArray[np.floating]) -> NDArray[np.floating]:
+    return np.asarray(a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0])

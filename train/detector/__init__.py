@@ -1,0 +1,1 @@
+"""`mvs-train-nuclei`: making the network that finds and outlines nuclei."""
