@@ -85,9 +85,9 @@ class ModelStainer:
 
 
 def rescaled(values: NDArray[Any], source: Marker, target: Marker) -> Planes:
-    """From one marker's 0 to 1 to another's, by way of counts. Intensities have nothing to go by, and stay."""
+    """From one marker's 0 to 1 to another's, by way of counts. Other units have nothing to go by, and stay."""
     is_same_scale = (source.full_scale, source.arcsinh) == (target.full_scale, target.arcsinh)
-    if is_same_scale or "intensity" in (source.unit, target.unit):
+    if is_same_scale or {source.unit, target.unit} != {"counts"}:
         return np.asarray(values, np.float32)
     return np.asarray(target.from_counts(source.to_counts(values)), np.float32).clip(0, 1)
 

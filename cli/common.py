@@ -27,8 +27,9 @@ class Outcome(NamedTuple):
 _OPTIONAL = {
     *("anndata", "bokeh", "distributed", "h5py", "huggingface_hub", "jinja2", "matplotlib", "pandas", "readimc"),
     *("onnxscript", "safetensors", "scipy", "skimage", "tensorboard", "timm", "torch"),
+    *("lazyslide_models", "statsmodels", "torchvision", "tornado"),
 }
-_EXTRA_OF_COMMAND = {"run": "cluster", "eval": "analysis", "eval_ihc": "analysis", "analyze": "cells"}
+_EXTRA_OF_COMMAND = {"run": "cluster", "eval": "analysis", "eval_ihc": "analysis", "analyze": "cells", "view": "cells"}
 
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what is already there.")
 
@@ -65,10 +66,10 @@ def command(function: Callable[..., Outcome]) -> click.Command:
         except MemoryError as error:
             raise click.ClickException("Out of memory.\nClose other programs, or work in smaller pieces.") from error
         except ModuleNotFoundError as error:
-            if error.name not in _OPTIONAL:
+            if (error.name or "").partition(".")[0] not in _OPTIONAL:
                 raise
             command_name = function.__module__.rpartition(".")[2]
-            extra = _EXTRA_OF_COMMAND.get(command_name, "train")
+            extra = "published" if options.get("published") else _EXTRA_OF_COMMAND.get(command_name, "train")
             raise click.ClickException(
                 f'This command needs {error.name}.\nIn the project\'s folder, run: pip install ".[{extra}]"'
             ) from error

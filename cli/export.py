@@ -9,10 +9,22 @@ from multivstain.cli.common import Outcome, command, one_of, overwrite_option
 
 
 @command
-@click.argument("checkpoint", type=Path)
+@click.argument("checkpoint", type=Path, required=False)
 @click.option("-o", "--out", type=Path, required=True, help="The .onnx file to write.")
 @click.option(
-    "--card", type=Path, metavar="FILE.toml", help="Describes CHECKPOINT, if that is another program's ONNX model."
+    "--from",
+    "published",
+    type=one_of("gigatime", "gigatime-flash", "rosie"),
+    help="CHECKPOINT holds this published stainer's weights. Without CHECKPOINT, they are downloaded.",
+)
+@click.option(
+    "--card", type=Path, metavar="FILE.toml", help="Describes CHECKPOINT, if that is another program's .onnx or .pt2."
+)
+@click.option(
+    "--output-mpp",
+    type=float,
+    metavar="UM",
+    help="The stain's pixel size, for another program's network.  [default: 1, or its own for an .onnx]",
 )
 @click.option(
     "--precision",
@@ -28,8 +40,8 @@ from multivstain.cli.common import Outcome, command, one_of, overwrite_option
 )
 @click.option("--tensorrt", is_flag=True, help="Also build an engine for this machine's GPU, beside the ONNX file.")
 @overwrite_option
-def main(checkpoint: Path, out: Path, **options: Any) -> Outcome:
-    """Turn a CHECKPOINT from mvs-train or HistoPlexer into one ONNX file for mvs-run, and check it."""
+def main(checkpoint: Path | None, out: Path, **options: Any) -> Outcome:
+    """Turn a CHECKPOINT from mvs-train, or another program's network, into one ONNX file for mvs-run, and check it."""
     from multivstain.export.exporting import export
 
     result = export(checkpoint, out, **options)
@@ -37,4 +49,6 @@ def main(checkpoint: Path, out: Path, **options: Any) -> Outcome:
     if result.float32_error is not None:
         half = "" if result.float16_error is None else f", and {result.float16_error:.2f} in float16"
         text += f" It differs from the checkpoint by at most {result.float32_error:.3f} of 255 in float32{half}."
+    else:
+        text += f" It gives {len(result.markers)} markers, in pixels of {result.output_mpp:g} µm.\n{result.statement}"
     return Outcome(result, text)

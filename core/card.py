@@ -1,5 +1,6 @@
 """The model card: what a checkpoint or an ONNX file says about itself."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,12 +12,15 @@ from numpy.typing import NDArray
 from multivstain.errors import ModelError, MvsError
 from multivstain.limits import MOST_MARKERS
 
-FORMAT = 4
+FORMAT = 5
 
 Positive = Annotated[float, Meta(gt=0)]
 Pixels = Annotated[int, Meta(ge=0)]
 # The H&E's values as they are stored, or brought to sRGB by its embedded ICC profile.
 Colour = Literal["raw", "srgb"]
+Unit = Literal["counts", "intensity", "probability"]
+
+IMPORTED_FROM = "imported_from"
 
 # The metrics that a card's description shows, in this order.
 _METRIC_TITLES = {
@@ -44,13 +48,14 @@ class Marker(Struct, frozen=True):
     """One output channel. A network value of 1 stands for `full_scale` in `unit`.
 
     Values from 0 to 1 are proportional to that unit, unless they run from `arcsinh.least` to `arcsinh.most`.
-    The unit is "intensity" where the training images came already scaled, and so held no counts.
+    The unit is "intensity" where the training images came already scaled, and so held no counts. It is "probability"
+    where the network says how likely the marker is to be there, and not how much of it is.
     """
 
     name: Annotated[str, Meta(min_length=1)]
     colour: Annotated[str, Meta(pattern="^#[0-9A-F]{6}$")]
     full_scale: Positive
-    unit: Literal["counts", "intensity"]
+    unit: Unit
     arcsinh: Arcsinh | None = None
 
     @property
@@ -83,7 +88,7 @@ class Geometry(Struct, frozen=True):
 
     A window starts on the `stride` grid, and loses `context_before` at its top and left and `context_after`
     at its bottom and right. With `exact` context, what remains equals one pass over the whole image.
-    A network with a `fixed_side` takes square windows of that size alone.
+    A network with a `fixed_side` takes square windows of that size alone, their context included.
     """
 
     input_mpp: Positive
@@ -111,6 +116,11 @@ class Geometry(Struct, frozen=True):
     @property
     def least_side(self) -> int:
         """Of a window, without its context."""
+        return self.fixed_side - self.context if self.fixed_side else self.stride
+
+    @property
+    def reference_side(self) -> int:
+        """Of the tile that fills the reference window."""
         return self.fixed_side or self.stride
 
     def takes(self, mpp: float) -> bool:
@@ -183,6 +193,9 @@ class Card(Struct, frozen=True, kw_only=True):
     colour: Colour = "raw"
     appearance: Appearance | None = None
     teacher: Teacher | None = None
+    # The publisher's, of an imported model or of the one that this has learnt from.
+    licence: str = ""
+    citation: str = ""
     # Export fills in these two.
     float16_safe: bool = False
     reference: Reference | None = None
@@ -193,6 +206,20 @@ class Card(Struct, frozen=True, kw_only=True):
     @property
     def marker_names(self) -> list[str]:
         return [marker.name for marker in self.markers]
+
+    @property
+    def statement(self) -> str:
+        """The note, with all else that must travel with the model's stains."""
+        parts = [self.note]
+        if IMPORTED_FROM in self.training.settings and not self.validation:
+            parts.append("This model is not validated here: mvs-eval has stored no figures for it.")
+        if are_probabilities(self.markers):
+            parts.append("Each value is the probability that the marker is positive, and not its amount.")
+        if self.licence:
+            parts.append(f"Licence: {self.licence.rstrip('.')}.")
+        if self.citation:
+            parts.append(f"Cite: {self.citation.rstrip('.')}.")
+        return " ".join(filter(None, parts))
 
     def at_step(self, step: int, pearson: dict[str, float], agreement: dict[str, float]) -> "Card":
         """With what training has measured there: against real pairs, and against the teacher."""
@@ -212,11 +239,17 @@ class Card(Struct, frozen=True, kw_only=True):
             known = {title: self.validation.get(metric, {}).get(marker) for metric, title in titles.items()}
             figures = ", ".join(f"{title} {value:.2f}" for title, value in known.items() if value is not None)
             lines.append(f"  {marker}: {figures or 'never validated'}")
-        origin = [self.note, self.teacher.describe()] if self.teacher else [self.note]
+        origin = [self.statement, self.teacher.describe()] if self.teacher else [self.statement]
+        if not self.validation and IMPORTED_FROM in self.training.settings:
+            return "\n".join(origin)
         return "\n".join([*origin, "On held-out data, as the model's card records:", *lines]).strip()
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
+
+
+def are_probabilities(markers: Sequence[Marker]) -> bool:
+    return any(marker.unit == "probability" for marker in markers)
 
 
 def check_marker_count(count: int, source: object) -> None:

@@ -4,15 +4,24 @@ import re
 from collections.abc import Sequence
 from itertools import combinations
 
-# No cell is of two of these lineages. Cytokeratin is not among them: a lymphocyte's disc also covers its neighbours.
-_LINEAGES = {"cd3": "T", "cd3e": "T", "cd8a": "T", "cd20": "B", "cd19": "B", "cd79a": "B"}
+# No cell is of two of these lineages. Cytokeratin is not among them: a lymphocyte takes up its neighbours' signal.
+_LINEAGES = {"cd3": "T", "cd8a": "T", "cd20": "B", "cd19": "B", "cd79a": "B"}
+_GREEK = str.maketrans("\N{GREEK SMALL LETTER ALPHA}\N{GREEK SMALL LETTER EPSILON}", "ae")
+_SYNONYMS = {
+    "cd8": "cd8a",
+    "cd3e": "cd3",
+    "ecad": "ecadherin",
+    **dict.fromkeys(["ck", "cytokeratin", "pancytokeratin", "pankeratin"], "panck"),
+    **dict.fromkeys(["asma", "alphasma", "acta2"], "sma"),
+}
 _NUCLEAR = re.compile(r"dna|dapi|hoechst|iridium|ir19[13]$|19[13]ir", re.IGNORECASE)
 
 
 def plain_marker(marker: str) -> str:
-    """Melan-A is MelanA, and CD8 is CD8a."""
-    plain = re.sub(r"[\s_-]", "", marker.casefold())
-    return "cd8a" if plain in ("cd8", "cd8\N{GREEK SMALL LETTER ALPHA}") else plain
+    """Melan-A is MelanA, CD8 is CD8a, and CD3_1:1000, which names its dilution, is CD3."""
+    undiluted = re.sub(r"[\s_]1:\d+$", "", marker.casefold())
+    plain = re.sub(r"[\s_-]", "", undiluted.translate(_GREEK))
+    return _SYNONYMS.get(plain, plain)
 
 
 def position_of(marker: str, names: Sequence[str]) -> int | None:

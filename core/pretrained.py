@@ -29,8 +29,8 @@ def weights_file(name: str) -> Path:
     return hub_file(name, *_WEIGHTS_FILES)
 
 
-def hub_file(name: str, *files: str) -> Path:
-    """The first of `files` that the repository of `name` has."""
+def hub_file(name: str, *files: str, otherwise: str = "") -> Path:
+    """The first of `files` that the repository of `name` has. `otherwise` says what to do if there is no download."""
     import huggingface_hub as hub
     from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 
@@ -52,12 +52,12 @@ def hub_file(name: str, *files: str) -> Path:
         ) from error
     except Exception as error:  # The hub's errors, its HTTP library's and the disk's share no other base.
         option = "" if name in (ACP_ENCODER, FID_ENCODER) else f" --encoder {name}"
+        fetch = f"On a machine with internet that shares this home folder or HF_HOME, run: mvs-doctor --fetch{option}"
         raise MvsError(
             f"The pretrained weights {repository} are not stored here, and cannot be downloaded "
-            f"({type(error).__name__}).\nOn a machine with internet that shares this home folder or HF_HOME, run: "
-            f"mvs-doctor --fetch{option}"
+            f"({type(error).__name__}).\n{otherwise or fetch}"
         ) from error
-    raise MvsError(f"{repository} has no {' or '.join(files)}.\nGive a repository that timm can load.")
+    raise MvsError(f"{repository} has no {' or '.join(files)}.\n{otherwise or 'Give a repository that timm can load.'}")
 
 
 def import_timm() -> Any:

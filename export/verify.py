@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from multivstain.card import Geometry, Reference
 from multivstain.geometry import Rect, round_up
+from multivstain.runtime.backends.interface import as_batch
 from multivstain.runtime.backends.ort import cpu_session
 from multivstain.runtime.backends.reference import reference_window
 from multivstain.runtime.backends.torch.interpreter import TorchGraph
@@ -37,13 +38,13 @@ class Errors:
 
 
 def run_float32(model: onnx.ModelProto, windows: list[Rgb], folder: Path | None = None) -> list[NDArray[np.float32]]:
-    """`folder` holds the weights that are not in the graph."""
+    """Each of `windows` may be a batch. `folder` holds the weights that are not in the graph."""
     session = cpu_session(typed(model, half=False), usable_cores(), folder)
     input_name = session.get_inputs()[0].name
     results = []
     for window in windows:
-        outputs = session.run(None, {input_name: np.ascontiguousarray(window)[None]})
-        results.append(outputs[0][0])
+        values, *_ = session.run(None, {input_name: np.ascontiguousarray(window).reshape(as_batch(window.shape))})
+        results.append(values if window.ndim == 4 else values[0])
     return results
 
 
@@ -73,25 +74,25 @@ def measure_errors(model: onnx.ModelProto, network: Network, geometry: Geometry,
 
     step = stride // scale
     shifted = float(np.abs(output[:, step:, step:] - shifted_output[:, :-step, :-step]).max())
-    float16_error = error_of(_run_float16(model, window)) if model.producer_name == PRODUCER else None
+    float16_error = error_of(run_float16(model, window)) if model.producer_name == PRODUCER else None
     return Errors(error_of(output), float16_error, shifted)
 
 
-def _run_float16(model: onnx.ModelProto, window: Rgb) -> NDArray[np.float32]:
+def run_float16(model: onnx.ModelProto, window: Rgb, folder: Path | None = None) -> NDArray[np.float32]:
     """ONNX Runtime would compute float16 in float32 on a CPU; torch rounds after each operator, as a GPU does."""
-    graph = TorchGraph(typed(model, half=True), torch.device("cpu"))
+    graph = TorchGraph(typed(model, half=True), torch.device("cpu"), folder)
     outputs = graph(torch.tensor(window)[None])
     return outputs[0][0].float().numpy()
 
 
 def make_reference(model: onnx.ModelProto, geometry: Geometry, folder: Path | None) -> Reference:
     """A tile with stroma, cells, epithelium and lumen in it, and the graph's answer."""
-    side = geometry.least_side
+    side = geometry.reference_side
     drawn_side = max(2 * side, _LEAST_DRAWN_SIDE)
     section = generate_section(drawn_side, drawn_side, seed=2).rgb
     start = drawn_side // 8
     tile = section[start : start + side, start : start + side].tobytes()
-    kept = side if geometry.exact or geometry.fixed_side else 2 * side
+    kept = geometry.least_side if geometry.exact or geometry.fixed_side else 2 * side
     window_side = kept + geometry.context
     window = reference_window(tile, side, (window_side, window_side))
     (output,) = run_float32(model, [window], folder)

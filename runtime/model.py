@@ -14,8 +14,9 @@ from multivstain.geometry import Rect
 from multivstain.runtime.backends import choice
 from multivstain.runtime.backends.interface import Request
 from multivstain.runtime.backends.runner import Runner
+from multivstain.runtime.job import Job
 from multivstain.runtime.model_file import ModelFile, read_model_file
-from multivstain.runtime.pipeline import Job, run_job
+from multivstain.runtime.pipeline import run_job
 from multivstain.runtime.setup import Setup
 from multivstain.runtime.window_reader import Reader
 from multivstain.slides.checks.pixel_size import check_fine_enough, checked_mpp

@@ -32,6 +32,11 @@ class ModelFile:
         digest.update(json.dumps(card, sort_keys=True).encode())
         return digest.hexdigest()
 
+    @property
+    def takes_batches(self) -> bool:
+        """Whether its graph leaves the number of windows free."""
+        return not self.graph.graph.input[0].type.tensor_type.shape.dim[0].dim_value
+
     @cached_property
     def weights_folder(self) -> Path | None:
         """Where a very large model keeps its weights, in a file of their own."""
@@ -94,7 +99,7 @@ def _has_whole_reference(card: Card) -> bool:
     reference = card.reference
     if reference is None:
         return False
-    rgb_bytes = 3 * card.geometry.least_side**2
+    rgb_bytes = 3 * card.geometry.reference_side**2
     output_side = reference.kept // card.geometry.downscale
     float32_bytes = 4 * len(card.markers) * output_side**2
     return len(reference.tile) == rgb_bytes and len(reference.output) == float32_bytes

@@ -4,54 +4,28 @@ A few feeders each take one block at a time through reading, a lane, stitching a
 overlap while memory stays at a few blocks. Feeders hand their decoding and compression to the workers.
 """
 
-import math
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from multivstain.errors import ModelError
 from multivstain.geometry import Rect
 from multivstain.runtime.backends.cuda.nvjpeg import DecoderError
 from multivstain.runtime.backends.runner import Runner
-from multivstain.runtime.plan import Block, Layout
+from multivstain.runtime.batching import run_in_batches
+from multivstain.runtime.job import POLL_S, Job, Store, check_finite
+from multivstain.runtime.plan import Block
 from multivstain.runtime.stitch import Canvas
-from multivstain.runtime.window_reader import Reader
-from multivstain.slides.output.mask import Mask
 from multivstain.slides.raster import Rgb
-from multivstain.workers import Spread, Workers
-
-Store = Callable[[Rect, NDArray[Any], Spread], None]
+from multivstain.workers import Workers
 
 # Beyond the feeders that hold a lane, some read and some store.
 _SPARE_ON_CPU = 1
 _SPARE_ON_GPU = 6
-# An endless wait would hold back Ctrl-C on Windows.
-_POLL_S = 0.1
-
-
-@dataclass(frozen=True)
-class Job:
-    """`reader` gives the model's input pixel size; `mask` covers the output."""
-
-    reader: Reader
-    mask: Mask
-    layout: Layout
-    blocks: Sequence[Block]
-    dtype: np.dtype[Any]
-
-    def windows(self) -> Iterator[Rect]:
-        """In output pixels, without their context."""
-        return (window for block in self.blocks for window in block.windows)
-
-    def inputs(self) -> Iterator[Rect]:
-        """What the network reads for each window, in input pixels."""
-        return map(self.layout.input_of, self.windows())
 
 
 def run_job(
@@ -61,6 +35,9 @@ def run_job(
 
     The first error in any thread stops the others, and is raised here.
     """
+    if job.layout.geometry.fixed_side:
+        run_in_batches(job, runner, workers, store, advance)
+        return
     feed = _Feed(job, runner, workers, store)
     lanes = len(runner.backend.lanes)
     spare = _SPARE_ON_GPU if runner.backend.gpus else _SPARE_ON_CPU
@@ -69,7 +46,7 @@ def run_job(
         try:
             running = {feeders.submit(feed.run) for _ in range(count)}
             while running:
-                ended, running = wait(running, _POLL_S, "FIRST_EXCEPTION")
+                ended, running = wait(running, POLL_S, "FIRST_EXCEPTION")
                 for future in ended:
                     future.result()
                 while not feed.done.empty():
@@ -101,12 +78,13 @@ class _Feed:
         outputs = host_bytes(markers * largest.area * tail.dtype.itemsize)
         while block := self._next_block():
             canvas = Canvas(block.rect, markers, job.layout, job.dtype)
-            for window in block.windows:
+            windows = list(block.windows)
+            for window in windows:
                 values: NDArray[Any] = np.ndarray((markers, *window.shape), tail.dtype, outputs)
                 if not self._stain(window, inputs, values):
                     return
                 with self._workers.timing("stitch"):
-                    canvas.add(window, values, is_only=len(block.windows) == 1)
+                    canvas.add(window, values, is_only=len(windows) == 1)
                 self.done.put(window.area)
             with self._workers.timing("stitch"):
                 finished = canvas.finished(job.mask)
@@ -131,9 +109,5 @@ class _Feed:
             reader.give_up_gpu(error)
             return self._stain(window, inputs, values)
         self._workers.count("infer", seconds)
-        if not math.isfinite(checksum):
-            raise ModelError(
-                f"The network gave NaN or infinity near output pixel ({window.left}, {window.top}) on back end "
-                f"{self._runner.backend.name}.\nTry --backend cpu; if that fails too, retrain the model."
-            )
+        check_finite(checksum, window, self._runner)
         return True

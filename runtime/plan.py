@@ -3,7 +3,7 @@
 Rectangles here are in output pixels, except where a name says input.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from multivstain.card import Geometry
 from multivstain.errors import MvsError
 from multivstain.geometry import Rect, ceil_div, round_up
+from multivstain.runtime.lattice import Lattice
 from multivstain.slides.output.mask import Mask
 from multivstain.slides.output.tiles import TILE
 
@@ -24,6 +25,8 @@ DEFAULT_BLEND = 512
 
 # A block is about one window. But blended windows that straddle two blocks run twice, so those blocks are larger.
 _BLENDED_BLOCK_SIDE = 8 * TILE
+# Small windows of a fixed size are shared between blocks, so those can be small too.
+_FIXED_BLOCK_SIDE = 2 * TILE
 # What a kept pixel costs in the decoder, where a window's pixel costs 1 in decoding and the encoder.
 _DECODER_COST = 1.0
 
@@ -33,7 +36,14 @@ class Block:
     """Whole output tiles, cut to the image, and the kept part of every window that they need."""
 
     rect: Rect
-    windows: tuple[Rect, ...]
+    windows: Iterable[Rect]
+
+    @property
+    def area(self) -> int:
+        """The pixels of its windows: a measure of the work."""
+        if isinstance(self.windows, Lattice):
+            return self.windows.area
+        return sum(window.area for window in self.windows)
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,10 @@ class Layout:
     def _of_fixed_side(cls, geometry: Geometry, side: int, tile: int | None, blend: int | None) -> "Layout":
         if tile not in (None, side):
             raise MvsError(f"This model takes windows of {side} pixels alone.\nLeave out --tile.")
+        if geometry.context:
+            if blend:
+                raise MvsError("This model gives one pixel for each window, and has no seams.\nLeave out --blend.")
+            return cls(geometry, geometry.least_side // geometry.downscale, 0)
         if blend is not None and not 0 <= blend <= side // 2:
             raise MvsError(f"--blend is {blend}.\nGive 0 to {side // 2} pixels, half of this model's window.")
         overlap = (side // 4 if blend is None else blend) // geometry.downscale
@@ -84,6 +98,8 @@ class Layout:
 
     @property
     def block_side(self) -> int:
+        if self.geometry.fixed_side:
+            return max(_FIXED_BLOCK_SIDE, round_up(self.step, TILE))
         least = _BLENDED_BLOCK_SIDE if self.overlap else TILE
         return round_up(max(1, least // self.step) * self.step, TILE)
 
@@ -105,8 +121,12 @@ class Layout:
     def blocks(self, mask: Mask) -> list[Block]:
         """Every block that holds stained pixels, row by row."""
         rects = (cell & mask.extent for cell in mask.extent.squares(self.block_side))
-        windows = self._shrunk_windows if self._hugs_tissue else self._fixed_windows
-        return [Block(rect, tuple(windows(rect, mask))) for rect in rects if mask.touched_by(rect).any()]
+        return [Block(rect, self._windows(rect, mask)) for rect in rects if mask.touched_by(rect).any()]
+
+    def _windows(self, rect: Rect, mask: Mask) -> Iterable[Rect]:
+        if self._hugs_tissue:
+            return tuple(self._shrunk_windows(rect, mask))
+        return Lattice(rect, mask, self.step, self.overlap, self._reach(mask.extent))
 
     @property
     def _hugs_tissue(self) -> bool:
@@ -132,14 +152,6 @@ class Layout:
         """Windows are cut to this, which a fixed window never leaves."""
         beyond = self.step if self.geometry.fixed_side else 0
         return self._snapped(extent).grown(self.overlap, self.overlap + beyond)
-
-    def _fixed_windows(self, rect: Rect, mask: Mask) -> Iterator[Rect]:
-        """Where a window's edge shows in its values, it must lie the same whichever block asks."""
-        limit = self._reach(mask.extent)
-        for cell in rect.grown(0, self.overlap).squares(self.step):
-            window = cell.grown(self.overlap, 0) & limit
-            if window & rect and mask.touched_by(window & rect).any():
-                yield window
 
     def _shrunk_windows(self, rect: Rect, mask: Mask) -> Iterator[Rect]:
         """With exact context any window on the stride grid will do, so windows hug the tissue."""

@@ -57,7 +57,7 @@ class Setup:
         tail = Tail(channels, lanes_give_uint8(layout, np.dtype(dtype)))
         assert card.reference is not None
         most_side = max(layout.most_side, card.reference.kept + card.geometry.context)
-        request = Request(model, tail, most_side, numbers)
+        request = Request(model, tail, most_side, numbers, choice.batch_size(model, gpus))
         free = tile is None and card.geometry.exact
         return cls(layout, np.dtype(dtype), backend, request, has_gpu=bool(gpus), tile_is_free=free)
 

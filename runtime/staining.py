@@ -14,10 +14,11 @@ from multivstain.geometry import Rect
 from multivstain.locks import claimed
 from multivstain.progress import Progress
 from multivstain.runtime.backends.runner import Runner
+from multivstain.runtime.job import Job
 from multivstain.runtime.model import Model, load_model
 from multivstain.runtime.options import OptionKeywords, Options
 from multivstain.runtime.outputs import output_path
-from multivstain.runtime.pipeline import Job, run_job
+from multivstain.runtime.pipeline import run_job
 from multivstain.runtime.setup import Setup
 from multivstain.runtime.window_reader import Reader
 from multivstain.slides.checks.not_he import check_is_he, check_is_no_immunostain
@@ -191,7 +192,7 @@ class Staining:
                 reader = Reader(raster, may_use_gpu=self._options.decode == "auto")
                 job = Job(reader, mask, setup.layout, setup.layout.blocks(mask), setup.dtype)
             # On a CPU, starting and decoding would only take turns on the same cores.
-            if setup.has_gpu:
+            if setup.has_gpu and not setup.layout.geometry.fixed_side:
                 reader.work_ahead(job.inputs(), workers.spread("ahead"), until=running)
             return job
 
@@ -221,7 +222,7 @@ class Staining:
         card = self._model.card
         options = self._options
         return Provenance(
-            model_note=card.note,
+            model_note=card.statement,
             model_hash=self._model.hash,
             version=__version__,
             backend=backend,
@@ -238,6 +239,8 @@ class Staining:
             validation=card.validation,
             colour=card.colour,
             appearance=card.appearance,
+            licence=card.licence,
+            citation=card.citation,
         )
 
 
@@ -257,7 +260,7 @@ def _write(path: Path, metadata: Metadata, job: Job, runner: Runner, workers: Wo
         if resumed := len(job.blocks) - len(rest.blocks):
             log.info("Going on from an interrupted run: %d of %d blocks are done.", resumed, len(job.blocks))
         job.reader.keep_ahead(rest.inputs())
-        total_mpx = input_mpx_per_pixel * sum(window.area for window in rest.windows())
+        total_mpx = input_mpx_per_pixel * sum(block.area for block in rest.blocks)
         with Progress(runner.backend.name, total_mpx, "Mpx", shown=progress) as bar:
             run_job(rest, runner, workers, writer.write_block, lambda pixels: bar.advance(pixels * input_mpx_per_pixel))
             writer.finish(workers.spread("write"))

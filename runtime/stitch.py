@@ -1,5 +1,6 @@
 """Joining windows into a block: blending, the output's type, and the tissue mask."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,13 @@ def feather(start: int, positions: NDArray[np.integer], *, step: int, overlap: i
         return np.asarray(share * share * (3 - 2 * share))
 
     return (faded_in(start) - faded_in(start + step)).astype(np.float32)
+
+
+@lru_cache(maxsize=1)
+def _weights(step: int, overlap: int) -> NDArray[np.float32]:
+    """Of a whole window."""
+    along = feather(0, np.arange(step + overlap), step=step, overlap=overlap)
+    return np.outer(along, along)
 
 
 def lanes_give_uint8(layout: Layout, dtype: np.dtype[Any]) -> bool:
@@ -50,11 +58,7 @@ class Canvas:
         if not self._layout.overlap:
             target[...] = source
             return
-        step = self._layout.step
-        overlap = self._layout.overlap
-        rows = feather(window.top, np.arange(part.top, part.bottom), step=step, overlap=overlap)
-        columns = feather(window.left, np.arange(part.left, part.right), step=step, overlap=overlap)
-        target += source * np.outer(rows, columns)
+        target += source * _weights(self._layout.step, self._layout.overlap)[part.within(window)]
 
     def finished(self, mask: Mask) -> NDArray[Any]:
         pixels: NDArray[Any] = self._pixels

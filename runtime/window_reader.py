@@ -65,7 +65,8 @@ class Reader:
 
     def keep_ahead(self, rects: Iterable[Rect]) -> None:
         """Drop what was read ahead for other windows than these."""
-        self._ahead = {rect: self._ahead[rect] for rect in rects if rect in self._ahead}
+        if self._ahead:
+            self._ahead = {rect: self._ahead[rect] for rect in rects if rect in self._ahead}
 
     def read(self, rect: Rect, out: Rgb, spread: Spread) -> Window:
         """The window, which may lie beyond the image. `out` is where to put it, if it is decoded here."""
@@ -83,6 +84,12 @@ class Reader:
                 self.give_up_gpu(error)
             finally:
                 self._proving.release()
+        return out
+
+    def decoded(self, rect: Rect) -> Rgb:
+        """By the calling thread alone."""
+        out = np.empty((*rect.shape, 3), np.uint8)
+        read_mirrored_into(self._source, rect, out)
         return out
 
     def _undecoded(self, runner: Runner, rect: Rect, spread: Spread) -> Undecoded | None:

@@ -174,7 +174,7 @@ class Driver:
         def run():
             self.windows_run[self.gpu] += 1
             pixels = self.at(window, int(np.prod(shape))).reshape(shape)
-            results = session.run([STAIN, CHECKSUM], {"rgb": pixels})
+            results = session.run([STAIN, CHECKSUM], {session.get_inputs()[0].name: pixels})
             for address, result in zip((stain, checksum), results, strict=True):
                 self.at(address, result.nbytes)[:] = np.frombuffer(result.tobytes(), np.uint8)
 
@@ -412,7 +412,8 @@ def tensorrt(cuda, real):
 
         def execute(stream):
             cuda.at(*state["scratch"])
-            cuda.queue_network(stream, session, state["rgb"], state["shape"], state[STAIN], state[CHECKSUM])
+            window = state[session.get_inputs()[0].name]
+            cuda.queue_network(stream, session, window, state["shape"], state[STAIN], state[CHECKSUM])
             return True
 
         return SimpleNamespace(
@@ -452,7 +453,8 @@ def ort_session(cuda, real, model, threads, folder, provider, **options):
 
     def run(binding, run_options):
         bound = binding.bound
-        cuda.queue_network(options["user_compute_stream"], session, *bound["rgb"], bound[STAIN][0], bound[CHECKSUM][0])
+        window = bound[session.get_inputs()[0].name]
+        cuda.queue_network(options["user_compute_stream"], session, *window, bound[STAIN][0], bound[CHECKSUM][0])
 
     return SimpleNamespace(
         get_providers=lambda: [provider], get_inputs=session.get_inputs, io_binding=io_binding, run_with_iobinding=run
@@ -519,7 +521,7 @@ def install_torch(cuda, monkeypatch):
     monkeypatch.setattr(
         torch_lanes, "torch", SimpleNamespace(**vars(torch) | {"cuda": api, "empty": tensor, "zeros": tensor})
     )
-    monkeypatch.setattr(torch_lanes, "TorchGraph", lambda model, _: graph(model, torch.device("cpu")))
+    monkeypatch.setattr(torch_lanes, "TorchGraph", lambda model, _, folder: graph(model, torch.device("cpu"), folder))
     monkeypatch.setattr(torch_lanes._CudaLane, "_computed", drained_then_computed)
     monkeypatch.setattr(torch_lanes, "sampled", drained_then_sampled)
 

@@ -49,7 +49,10 @@ def load_parent(init: str) -> Checkpoint:
 
 def load_checkpoint(path: Path) -> Checkpoint:
     """Ours, or HistoPlexer's with its config.json. The translator comes back on the CPU, in evaluation mode."""
-    fix = "Give the best.pt or last.pt that mvs-train wrote, or a HistoPlexer checkpoint."
+    fix = (
+        "Give the best.pt or last.pt that mvs-train wrote, or a HistoPlexer checkpoint. "
+        "For the weights of a published stainer, name it with mvs-export --from."
+    )
     if not path.is_file():
         raise ModelError(f"There is no file {path}.\n{fix}")
     if _is_onnx(path):

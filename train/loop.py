@@ -210,11 +210,11 @@ class _Run:
         pair_hashes = set[str]()
         slide_hashes = set[str]()
         scanners = set(data.scanners)
-        for elder in (self._parent, teacher):
-            if elder:
-                pair_hashes.update(elder.card.training.pair_hashes)
-                slide_hashes.update(elder.card.training.slide_hashes)
-                scanners.update(elder.card.training.scanners)
+        elders = [elder.card for elder in (self._parent, teacher) if elder]
+        for elder in elders:
+            pair_hashes.update(elder.training.pair_hashes)
+            slide_hashes.update(elder.training.slide_hashes)
+            scanners.update(elder.training.scanners)
 
         training = Training(
             # A card is handed on, so it gives the names of files without their folders.
@@ -234,6 +234,8 @@ class _Run:
             colour=data.colour,
             appearance=data.appearance,
             teacher=Teacher(teacher.path.name, teacher.hash, teacher.card.note, {}) if teacher else None,
+            licence="; ".join(dict.fromkeys(elder.licence for elder in elders if elder.licence)),
+            citation="; ".join(dict.fromkeys(elder.citation for elder in elders if elder.citation)),
         )
 
     def _network(self, card: Card) -> Trainable:

@@ -13,8 +13,8 @@ from multivstain.analysis.cells.means import Labels, Means, disc_means, mask_cen
 from multivstain.analysis.cells.nuclei import Points, nuclei_in_channel, nuclei_in_he
 from multivstain.analysis.cells.readers import read_centres
 from multivstain.card import Marker
-from multivstain.pairs import Pair
 from multivstain.markers import is_nuclear
+from multivstain.pairs import Pair
 from multivstain.slides.multiplex import read_multiplex
 from multivstain.slides.pair_images import PROTEIN_MPP, PairImages, Planes, in_order, read_pair, resized
 

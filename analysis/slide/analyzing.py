@@ -132,7 +132,9 @@ def _with_figures_of(model: PathLike | Model | None, provenance: Provenance, sta
     loaded = load_model(model)
     if loaded.hash != provenance.model_hash:
         raise MvsError(f"{stain} was not made by {loaded.path}.\nGive that model, or leave out --model.")
-    return msgspec.structs.replace(provenance, validation=loaded.card.validation, appearance=loaded.card.appearance)
+    card = loaded.card
+    figures = {"validation": card.validation, "appearance": card.appearance, "model_note": card.statement}
+    return msgspec.structs.replace(provenance, **figures)
 
 
 def _check_is_stain_of(slide: Slide, provenance: Provenance, stain: PathLike, he: PathLike) -> None:

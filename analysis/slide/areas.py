@@ -13,7 +13,6 @@ from multivstain.slides.output.mask import MASK_SQUARE
 from multivstain.slides.output.metadata import Metadata
 from multivstain.slides.regions.outline import Outline
 from multivstain.slides.tissue.flags import Flags, without_islands
-from multivstain.slides.tissue.overview import SAMPLES
 
 COMPARTMENTS = ("tumour", "margin", "stroma")
 TUMOUR, MARGIN, STROMA = range(3)
@@ -66,14 +65,14 @@ class Grid:
         return np.asarray(distances <= um / self.side_um)
 
 
-def on_grid(grid: Grid, stain: Metadata, flags: Flags, side_px: int = MASK_SQUARE // SAMPLES) -> Flags:
+def on_grid(grid: Grid, stain: Metadata, flags: Flags, side_px: float) -> Flags:
     """`flags` has one for each square of `side_px` pixels of the stain. Beyond the stain, nothing is flagged."""
     x_um, y_um = grid.middles()
-    x_px = (x_um / stain.mpp[0]).astype(int)
-    y_px = (y_um[:, 0] / stain.mpp[1]).astype(int)
+    x_px = x_um / stain.mpp[0]
+    y_px = y_um[:, 0] / stain.mpp[1]
     height, width = stain.mask.extent.shape
-    rows = y_px.clip(max=height - 1) // side_px
-    columns = x_px.clip(max=width - 1) // side_px
+    rows = (y_px // side_px).astype(int).clip(max=len(flags) - 1)
+    columns = (x_px // side_px).astype(int).clip(max=flags.shape[1] - 1)
     sampled: Flags = flags[rows][:, columns]
     sampled[y_px >= height] = False
     sampled[:, x_px >= width] = False

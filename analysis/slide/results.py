@@ -98,14 +98,14 @@ def find_results(
     outlined = tumour_of(drawn)
     grid = Grid.over(metadata)
     stained = stained_area(grid, metadata, left_out)
-    counted = stained & on_grid(grid, metadata, places.tissue_samples())
+    counted = stained & on_grid(grid, metadata, places.tissue_samples(), places.sample_px)
     if given is None:
         detected = moved_inside(he_pass.centres, he.bounds, he.mpp)
         centres = _counted_cells(detected, [Place.TISSUE], metadata, places, left_out)
     else:
         # Another program may see tissue that is too pale for us.
         centres = _counted_cells(given, [Place.TISSUE, Place.GLASS], metadata, places, left_out)
-        dense = stained & on_grid(grid, metadata, places.dense_samples())
+        dense = stained & on_grid(grid, metadata, places.dense_samples(), places.sample_px)
         unsearched = counted & _far_from(centres, grid, dense)
         notes += _about_given_cells(len(given) - len(centres), np.count_nonzero(unsearched) * grid.side_um**2 / 1e6)
         counted &= ~unsearched

@@ -22,6 +22,11 @@ from multivstain.runtime.plan import DEFAULT_TILE
 _USABLE_SHARE = 0.7
 _TILE_STEP = 1024
 _LEAST_TILE = 512
+# A batch of fixed windows has about this many pixels. A CPU slows down once a batch's tensors leave its cache.
+_BATCH_PIXELS_ON_CPU = 2**17
+_BATCH_PIXELS_ON_GPU = 2**21
+# A smaller GPU gets smaller batches, in proportion.
+_AMPLE_BYTES = 24 * 2**30
 
 log = logging.getLogger(__name__)
 
@@ -130,6 +135,17 @@ def largest_tile(model: ModelFile, gpus: Sequence[driver.Gpu]) -> int:
     side = math.isqrt(int(budget / per_pixel)) - model.card.geometry.context
     rounded_down = side // _TILE_STEP * _TILE_STEP
     return min(DEFAULT_TILE, max(rounded_down, _LEAST_TILE))
+
+
+def batch_size(model: ModelFile, gpus: Sequence[driver.Gpu]) -> int:
+    """The number of windows that a lane takes at once."""
+    side = model.card.geometry.fixed_side
+    if not side or not model.takes_batches:
+        return 1
+    if not gpus:
+        return max(1, _BATCH_PIXELS_ON_CPU // side**2)
+    share = min(1, *(gpu.memory_bytes / _AMPLE_BYTES for gpu in gpus))
+    return max(1, int(share * _BATCH_PIXELS_ON_GPU) // side**2)
 
 
 @lru_cache(maxsize=1)

@@ -15,12 +15,16 @@ from multivstain.slides.sampling import Sampling
 
 @dataclass(frozen=True)
 class Request:
-    """What a back end is started for. No window will be higher or wider than `most_side`."""
+    """What a back end is started for. No window will be higher or wider than `most_side`.
+
+    A lane is given no more than `batch` windows at a time.
+    """
 
     model: ModelFile
     tail: Tail
     most_side: int
     devices: tuple[int, ...] = (0,)
+    batch: int = 1
 
 
 class Undecoded(Protocol):
@@ -42,14 +46,22 @@ class Undecoded(Protocol):
 Window = Rgb | Undecoded
 
 
-class Lane(Protocol):
-    """Runs one window at a time. Several lanes of a back end run side by side."""
+def as_batch(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of one window, or of its stain, becomes that of a batch of one."""
+    return (1, *shape)[-4:]
 
-    def prepare(self, shape: tuple[int, int]) -> None:
-        """Most windows will have this height and width. No lane is running during the call."""
+
+class Lane(Protocol):
+    """Runs one window, or one batch of them, at a time. Several lanes of a back end run side by side."""
+
+    def prepare(self, shape: tuple[int, ...]) -> None:
+        """Most windows, or batches, will have this shape, less their colours. No lane is running during the call."""
 
     def run(self, window: Window, out: NDArray[Any]) -> float:
-        """Stain height × width × 3 into markers × h × w, and return the checksum. Arrays are contiguous."""
+        """Stain height × width × 3 into markers × h × w, and return the checksum.
+
+        Arrays are contiguous. In a batch, both have one more axis in front.
+        """
 
 
 @runtime_checkable

@@ -19,7 +19,7 @@ from multivstain.errors import BackendError
 from multivstain.geometry import ceil_div
 from multivstain.runtime.backends.cuda.driver import DriverDevice
 from multivstain.runtime.backends.cuda.streams import Addresses, Launch, StreamLane
-from multivstain.runtime.backends.interface import LANES_PER_GPU, Lane, Request, Window, gpu_name
+from multivstain.runtime.backends.interface import LANES_PER_GPU, Lane, Request, Window, as_batch, gpu_name
 from multivstain.runtime.graph.cpu import reshape_for_cpu
 from multivstain.runtime.graph.prepare import CHECKSUM, STAIN, prepared
 from multivstain.workers import usable_cores
@@ -128,7 +128,7 @@ class OrtCpu:
 class _CpuLane:
     session: Any
 
-    def prepare(self, shape: tuple[int, int]) -> None:
+    def prepare(self, shape: tuple[int, ...]) -> None:
         """One session serves every shape."""
 
     def run(self, window: Window, out: NDArray[Any]) -> float:
@@ -136,9 +136,9 @@ class _CpuLane:
         checksum = np.zeros((), np.float32)
         at = Addresses(
             window=window.ctypes.data,
-            window_shape=(1, *window.shape),
+            window_shape=as_batch(window.shape),
             stain=out.ctypes.data,
-            stain_shape=(1, *out.shape),
+            stain_shape=as_batch(out.shape),
             checksum=checksum.ctypes.data,
         )
         _run(self.session, ("cpu", 0), out.dtype, at)

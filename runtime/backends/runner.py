@@ -33,7 +33,7 @@ class Runner:
             return
         with self._all_lanes():
             self._checked = (0, 0)
-            check_lanes(self.backend, self.request.model.card, self.request.tail, shape)
+            check_lanes(self.backend, self.request, shape)
             self._checked = shape
 
     def decoded_by_each_gpu(self, window: Undecoded) -> list[Rgb]:

@@ -36,24 +36,43 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 def typed(model: onnx.ModelProto, *, half: bool) -> onnx.ModelProto:
-    """A copy whose weights and arithmetic are all float16, or all float32. A foreign graph keeps its types."""
+    """A copy whose weights and arithmetic are all float16, or all float32.
+
+    Without `half`, a foreign graph keeps its own types.
+    """
     result = onnx.ModelProto()
     result.CopyFrom(model)
-    if model.producer_name != PRODUCER:
+    if model.producer_name != PRODUCER and not half:
         return result
     graph = result.graph
     wanted = TensorProto.FLOAT16 if half else TensorProto.FLOAT
     # A Resize's scales are float32 by definition.
     scales = {name for node in graph.node if node.op_type == "Resize" for name in node.input[1:]}
-    for tensor in graph.initializer:
-        if tensor.data_type in _FLOATS and tensor.data_type != wanted and tensor.name not in scales:
-            values = numpy_helper.to_array(tensor).astype(helper.tensor_dtype_to_np_dtype(wanted))
-            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
     for node in graph.node:
-        if node.op_type == "Cast" and node.attribute[0].i in _FLOATS:
-            node.attribute[0].i = wanted
+        for attribute in node.attribute:
+            if node.op_type == "Cast" and attribute.name == "to" and attribute.i in _FLOATS:
+                attribute.i = wanted
+            elif attribute.t.data_type in _FLOATS and node.output[0] not in scales:
+                _convert(attribute.t, wanted)
+    for tensor in graph.initializer:
+        if tensor.data_type not in _FLOATS or tensor.name in scales:
+            continue
+        if tensor.external_data:
+            # It stays in its file, and each back end converts it as it starts.
+            name = tensor.name
+            tensor.name = f"{name}/stored"
+            graph.node.insert(0, helper.make_node("Cast", [tensor.name], [name], to=wanted))
+        else:
+            _convert(tensor, wanted)
+    del graph.value_info[:]
     graph.output[0].type.tensor_type.elem_type = wanted
     return result
+
+
+def _convert(tensor: TensorProto, wanted: int) -> None:
+    if tensor.data_type != wanted:
+        values = numpy_helper.to_array(tensor).astype(helper.tensor_dtype_to_np_dtype(wanted))
+        tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
 
 
 def prepared(model: onnx.ModelProto, tail: Tail, *, half: bool) -> onnx.ModelProto:
@@ -82,6 +101,6 @@ def prepared(model: onnx.ModelProto, tail: Tail, *, half: bool) -> onnx.ModelPro
     graph.node.extend(new.nodes)
     graph.initializer.extend(new.constants)
     stain_type = helper.np_dtype_to_tensor_dtype(tail.dtype)
-    graph.output.append(helper.make_tensor_value_info(STAIN, stain_type, [1, len(tail.channels), None, None]))
+    graph.output.append(helper.make_tensor_value_info(STAIN, stain_type, [None, len(tail.channels), None, None]))
     graph.output.append(helper.make_tensor_value_info(CHECKSUM, TensorProto.FLOAT, []))
     return result

@@ -14,7 +14,7 @@ from multivstain.slides.ome_xml import ome_xml_of
 from multivstain.slides.output.mask import Mask
 from multivstain.slides.raster import Mpp
 
-FORMAT = 3
+FORMAT = 4
 STATEMENT = (
     "Virtual stain: every value is predicted from an H&E image by a model, and none is measured. "
     "For research use only, not for diagnosis."
@@ -52,6 +52,9 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
     source_checksum: str = ""
     source_stamp: str = ""
     options_digest: str = ""
+    # From format 4 on.
+    licence: str = ""
+    citation: str = ""
 
     def is_of(self, bounds: Rect) -> bool:
         """Whether it shows that part of its slide's file."""

@@ -55,8 +55,10 @@ class Places:
         self, levels: Sequence[Raster], extent: Rect, mpp: Mpp, spread: Spread = in_turn, *, detailed: bool = False
     ) -> None:
         self._extent = extent
-        self._mpp = mpp
-        self._overview = overview_of(levels, extent, mpp, spread, detailed=detailed)
+        # Tissue is judged in squares of about 16 µm, however coarse the output is.
+        self._zoom = max(1, int(min(mpp)))
+        self._mpp = mpp[0] / self._zoom, mpp[1] / self._zoom
+        self._overview = overview_of(levels, extent.scaled(self._zoom), self._mpp, spread, detailed=detailed)
         self._glass, self._unscanned = find_glass(self._overview)
         self._ink = find_ink(self._overview)
         self._evidence, self._tinted = self._unlike_glass()
@@ -67,12 +69,22 @@ class Places:
         overview = self._overview
         evidence = self._evidence
         if not self._is_sure_of_glass:
-            return Mask(self._extent, ~(self._ink | self._unscanned))
+            return self._as_mask(~(self._ink | self._unscanned))
         evidence = _without_dust(evidence, self._tinted | (overview.texture >= _DUST_TEXTURE))
         if not evidence.all():
             bridged = closed(evidence, overview.squares(_BRIDGED_RADIUS_UM), margin=overview.squares(_MARGIN_UM))
             evidence = without_holes(bridged, self._squares_in(_STAINED_HOLE_UM2))
-        return Mask(self._extent, evidence & ~self._ink & ~self._unscanned)
+        return self._as_mask(evidence & ~self._ink & ~self._unscanned)
+
+    def _as_mask(self, flags: Flags) -> Mask:
+        for axis in (0, 1) if self._zoom > 1 else ():
+            flags = np.logical_or.reduceat(flags, range(0, flags.shape[axis], self._zoom), axis)
+        return Mask(self._extent, flags)
+
+    @property
+    def sample_px(self) -> float:
+        """The side of a sample, in pixels of the output."""
+        return MASK_SQUARE / SAMPLES / self._zoom
 
     @cached_property
     def kinds(self) -> NDArray[np.uint8]:

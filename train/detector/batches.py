@@ -47,7 +47,7 @@ class Source:
 class Batch(NamedTuple):
     """All are batch × channels × height × width. `known` and `seen` weigh the errors of `score` and `nuclear`.
 
-    `shape` holds the offset to the nearest nucleus's centre, and its radii.
+    `shape` holds the offset to the nearest nucleus's centre, and its radii. They travel to the device as float16.
     """
 
     he: Tensor
@@ -64,7 +64,7 @@ def random_batch(sources: Sequence[Source], size: int, random: np.random.Generat
     for index in random.choice(len(sources), size, p=shares / shares.sum()):
         source = sources[index]
         crops.append(_crop(source.fields[random.integers(len(source.fields))], source.zooms, random))
-    return Batch(*(torch.stack(part).permute(0, 3, 1, 2) for part in zip(*crops, strict=True)))
+    return Batch(*(torch.stack(part).half().permute(0, 3, 1, 2) for part in zip(*crops, strict=True)))
 
 
 def _crop(field: Field, zooms: tuple[float, float], random: np.random.Generator) -> list[Tensor]:

@@ -101,7 +101,7 @@ def _noise(sigma: float, random: np.random.Generator) -> Plane:
 
 
 def _background(stained: Sequence[Field], random: np.random.Generator) -> Plane:
-    """As absorbance. Each pixel comes from one of a few tiles that has no nucleus there, and rather tissue than glass."""
+    """As absorbance. Each pixel comes from one of a few tiles that has no nucleus there, if possible from tissue."""
     total = np.zeros((_SIDE, _SIDE, 3), np.float32)
     weights = np.zeros((_SIDE, _SIDE), np.float32)
     for rank, index in enumerate(random.integers(len(stained), size=_BACKGROUNDS)):

@@ -111,7 +111,7 @@ def stained_fields(table: Path) -> list[Field]:
         field = Field.of(images.he, MPP, Stars.joined([]))
         fields.append(replace(field, known=np.asarray(empty, np.float32), nuclear=nuclear.astype(np.float32)))
     if not fields:
-        raise MvsError(f"In no pair of {table} does the nuclear channel lie on the nuclei.\nAlign them with mvs-prepare.")
+        raise MvsError(f"No nuclear channel of {table} lies on the nuclei.\nAlign them with mvs-prepare.")
     return fields
 
 

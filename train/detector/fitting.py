@@ -70,7 +70,7 @@ def fit(
     batches = at_random(partial(random_batch, sources, settings.batch), settings.steps, settings.seed, device)
     with Progress("teacher" if network.backbone else "detector", settings.steps, "steps", shown=progress) as bar:
         for step, tensors in enumerate(batches, 1):
-            batch = Batch(*(tensor.to(device, non_blocking=True) for tensor in tensors))
+            batch = Batch(*(tensor.to(device, non_blocking=True).float() for tensor in tensors))
             with mixed_precision(settings.precision, device):
                 output = network(batch.he)
             loss = _loss(output.float(), batch)

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -12,12 +14,22 @@ from multivstain.pretrained import import_timm
 
 Weights = Mapping[str, Tensor]
 
+# A training program often stores its loss beside the weights, as a number of numpy 1 or 2.
+_SCALAR = np.float64(0).__reduce__()[0]
+_NUMBERS: list[Any] = [
+    _SCALAR,
+    (_SCALAR, "numpy.core.multiarray.scalar"),
+    np.dtype,
+    *(type(np.dtype(c)) for c in "fdl"),
+]
+
 
 def read_weights(path: Path, name: str) -> Weights:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        return dict(torch.load(path, map_location="cpu", weights_only=True).items())
+        with torch.serialization.safe_globals(_NUMBERS):
+            return dict(torch.load(path, map_location="cpu", weights_only=True).items())
     except Exception as error:  # A foreign or damaged file can fail in torch in any way.
         raise MvsError(f"{path} is missing or damaged, or holds more than plain weights.\n{_fix(name)}") from error
 
@@ -50,4 +62,4 @@ def _for_own_grid(positions: Tensor, model: nn.Module) -> Tensor:
 
 
 def _fix(name: str) -> str:
-    return f"Give the state dictionary of {name}, as timm or torchvision saves it."
+    return f"Give the state dictionary of {name}, as its publisher saved it."

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from multivstain.errors import MvsError
-from multivstain.markers import plain_marker, position_of
-from multivstain.markers import is_nuclear
+from multivstain.markers import is_nuclear, plain_marker, position_of
 from multivstain.tables import Row, read_table
 
 _ALIASES = {

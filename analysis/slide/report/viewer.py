@@ -17,8 +17,7 @@ from multivstain.analysis.pages import as_address
 from multivstain.analysis.slide.he_pass import SQUARE_UM
 from multivstain.analysis.slide.results import Results
 from multivstain.errors import MvsError
-from multivstain.markers import position_of
-from multivstain.markers import is_nuclear
+from multivstain.markers import is_nuclear, position_of
 from multivstain.slides.colours import as_rgb
 
 # Red, green and blue of each panel in the paper's Figure 3.

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from multivstain.runtime.backends.interface import Undecoded, Window
+from multivstain.runtime.backends.interface import Undecoded, Window, as_batch
 from multivstain.slides.raster import Rgb
 
 
@@ -118,16 +118,16 @@ class StreamLane:
             self._launch = [launcher(self._stream.handle)]
         device.release_with(self, self._launch.clear)
 
-    def prepare(self, shape: tuple[int, int]) -> None:
+    def prepare(self, shape: tuple[int, ...]) -> None:
         """Buffers grow with the first window, which is the largest."""
 
     def run(self, window: Window, out: NDArray[Any]) -> float:
         with self._drained():
             at = Addresses(
                 window=self._window.holding(int(np.prod(window.shape))),
-                window_shape=(1, *window.shape),
+                window_shape=as_batch(window.shape),
                 stain=self._stain.holding(out.nbytes),
-                stain_shape=(1, *out.shape),
+                stain_shape=as_batch(out.shape),
                 checksum=self._checksum.holding(4),
             )
             if isinstance(window, np.ndarray):

@@ -40,6 +40,7 @@ class Label(msgspec.Struct, frozen=True):
     key: Key
     most_side: int
     sha256: str
+    batch: int = 1
 
 
 def tensorrt() -> Any:
@@ -74,7 +75,7 @@ def find(request: Request, gpu: int) -> bytes | None:
     for path in (beside(request.model.path), _cached(key)):
         try:
             label = msgspec.json.decode(_label_path(path).read_bytes(), type=Label)
-            if label.key == key and label.most_side >= request.most_side:
+            if label.key == key and label.most_side >= request.most_side and label.batch >= request.batch:
                 plan = path.read_bytes()
                 if hashlib.sha256(plan).hexdigest() == label.sha256:
                     return plan
@@ -93,7 +94,8 @@ def build(request: Request, gpu: int, path: Path | None = None) -> bytes:
         partial.write_bytes(plan)
     # Until the label follows, the old one's checksum does not match, so no reader takes a mixed pair.
     with written_whole(_label_path(path), overwrite=True) as partial:
-        partial.write_bytes(msgspec.json.encode(Label(key, request.most_side, hashlib.sha256(plan).hexdigest())))
+        label = Label(key, request.most_side, hashlib.sha256(plan).hexdigest(), request.batch)
+        partial.write_bytes(msgspec.json.encode(label))
     return plan
 
 
@@ -129,7 +131,7 @@ def _plan(request: Request) -> bytes:
         raise BackendError(f"TensorRT cannot read the model: {parser.get_error(0)}\nChoose another --backend.")
     least_side = card.geometry.least_side + card.geometry.context
     smallest = (1, least_side, least_side, 3)
-    largest = (1, request.most_side, request.most_side, 3)
+    largest = (request.batch, request.most_side, request.most_side, 3)
     profile = builder.create_optimization_profile()
     # The middle shape is the one that the engine is tuned for.
     profile.set_shape(network.get_input(0).name, smallest, largest, largest)

@@ -1,128 +1,107 @@
-"""Running an ONNX graph in torch, operator by operator. It knows no architecture."""
+"""Running an ONNX graph in torch, operator by operator. It knows no architecture.
+
+Shapes, and all that is computed from them alone, stay on the host: reading a device's tensor would break a CUDA graph.
+"""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
 import torch
-from onnx import TensorProto, numpy_helper
+from onnx import numpy_helper
 from torch import Tensor
-from torch.nn import functional
 
 from multivstain.errors import BackendError
-from multivstain.runtime.graph.prepare import NEAREST, attributes_of
+from multivstain.runtime.backends.torch.operators import FIRST_SIZE, IDLE_ATTRIBUTES, OPERATORS
+from multivstain.runtime.graph.prepare import attributes_of
 
-_TYPES = {
-    TensorProto.FLOAT: torch.float32,
-    TensorProto.FLOAT16: torch.float16,
-    TensorProto.UINT8: torch.uint8,
-}
-_LINEAR = {"mode": b"linear"}
-
-
-def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, strides: list[int], pads: list[int]) -> Tensor:
-    top, left, bottom, right = pads
-    if (top, left) != (bottom, right):
-        x = functional.pad(x, (left, right, top, bottom))
-        top = 0
-        left = 0
-    # conv2d would follow global flags, which training sets for itself. TensorFloat-32 rounds as coarsely as float16.
-    flags = {"benchmark": False, "deterministic": False, "cudnn_enabled": True, "allow_tf32": x.dtype == torch.float16}
-    return torch._convolution(x, weight, bias, strides, (top, left), (1, 1), False, (0, 0), 1, **flags)
-
-
-def _slice(x: Tensor, starts: list[int], ends: list[int], axes: list[int]) -> Tensor:
-    index = [slice(None)] * x.ndim
-    for start, end, axis in zip(starts, ends, axes, strict=True):
-        index[axis] = slice(start, end)
-    return x[tuple(index)]
-
-
-def _pad(x: Tensor, pads: list[int], *, mode: bytes) -> Tensor:
-    _, _, top, left, _, _, bottom, right = pads
-    torch_mode = "replicate" if mode == b"edge" else mode.decode()
-    return functional.pad(x, (left, right, top, bottom), torch_mode)
-
-
-def _depth_to_space(x: Tensor, *, blocksize: int) -> Tensor:
-    """In ONNX's default order, on channels-last memory, this copies whole runs of channels."""
-    batch, _, height, width = x.shape
-    phases = x.permute(0, 2, 3, 1).reshape(batch, height, width, blocksize, -1).transpose(2, 3)
-    return phases.reshape(batch, height * blocksize, width * blocksize, -1).permute(0, 3, 1, 2)
-
-
-def _resize(x: Tensor, _roi: None, scales: list[float], **attributes: bytes) -> Tensor:
-    if attributes not in (_LINEAR, NEAREST):
-        raise BackendError("The torch back end does not know this kind of Resize.\nUse --backend cpu.")
-    return functional.interpolate(x, scale_factor=scales[2:], mode="bilinear" if attributes == _LINEAR else "nearest")
-
-
-# Inputs are positional and attributes are keywords, so an attribute that is not handled cannot be ignored.
-OPERATORS: dict[str, Callable[..., Tensor]] = {
-    "Add": torch.add,
-    "Cast": lambda x, *, to: x.to(_TYPES[to]),
-    "Clip": torch.clamp,
-    "Concat": lambda *xs, axis: torch.cat(xs, axis),
-    "Conv": _conv,
-    "DepthToSpace": _depth_to_space,
-    "Gather": lambda x, indices, *, axis: x.index_select(axis, indices),
-    "LeakyRelu": lambda x, *, alpha: functional.leaky_relu(x, alpha),
-    "Mul": torch.mul,
-    "Pad": _pad,
-    "ReduceSum": lambda x, *, keepdims: x.sum(list(range(x.ndim)), keepdim=bool(keepdims)),
-    "Relu": torch.relu,
-    "Resize": _resize,
-    "Round": torch.round,
-    "Slice": _slice,
-    "Transpose": lambda x, *, perm: x.permute(perm),
-}
-# Their constants are sizes, which stay on the host: reading a device tensor would break a CUDA graph.
-_HOST_CONSTANTS = ("Clip", "Pad", "Resize", "Slice")
+# A constant with more values than this is no shape.
+_MOST_OF_A_SHAPE = 8
 
 
 class _Step(NamedTuple):
     """One node of the graph. No later step needs the values that are `spent`."""
 
-    operator: Callable[..., Tensor]
-    inputs: list[str]
+    operator: Callable[..., Any]
+    tensors: list[str]
+    sizes: list[str]
     attributes: dict[str, Any]
-    output: str
+    outputs: list[str]
     spent: set[str]
 
 
 class TorchGraph:
-    """Calling it maps the graph's one input to its outputs. Threads may share it."""
+    """Calling it maps the graph's one input to its outputs. Threads may share it.
 
-    def __init__(self, model: onnx.ModelProto, device: torch.device) -> None:
+    `folder` holds the weights that are not in the graph.
+    """
+
+    def __init__(self, model: onnx.ModelProto, device: torch.device, folder: Path | None = None) -> None:
         graph = model.graph
         if unknown := sorted({node.op_type for node in graph.node} - OPERATORS.keys()):
             raise BackendError(
-                f"The torch back end does not know the operator {', '.join(unknown)}.\nUse --backend cpu."
+                f"The torch back end does not know the operator {', '.join(unknown)}.\nUse --backend cuda, or cpu."
             )
+        self._device = device
         self._input = graph.input[0].name
         self._outputs = [output.name for output in graph.output]
-        on_host = {name for node in graph.node if node.op_type in _HOST_CONSTANTS for name in node.input[1:]}
+        self._copies: dict[tuple[Any, ...], Tensor] = {}
         self._constants: dict[str, Any] = {"": None}
         for tensor in graph.initializer:
-            array = numpy_helper.to_array(tensor)
-            self._constants[tensor.name] = array.tolist() if tensor.name in on_host else _on_device(array, device)
+            self._constants[tensor.name] = self._placed(torch.tensor(numpy_helper.to_array(tensor, str(folder or ""))))
         last_use = {name: index for index, node in enumerate(graph.node) for name in node.input}
         self._steps: list[_Step] = []
         for index, node in enumerate(graph.node):
-            spent = {name for name in node.input if last_use[name] == index and name not in self._outputs}
-            step = _Step(OPERATORS[node.op_type], list(node.input), attributes_of(node), node.output[0], spent)
-            self._steps.append(step)
+            spent = {name for name in node.input if name and last_use[name] == index and name not in self._outputs}
+            step = _step_of(node, spent)
+            if all(name in self._constants for name in node.input):
+                self._constants |= {name: self._placed(value) for name, value in self._results(step, self._constants)}
+            else:
+                self._steps.append(step)
+        needed = {name for step in self._steps for name in (*step.tensors, *step.sizes)}
+        self._constants = {name: value for name, value in self._constants.items() if name in needed}
 
     @torch.no_grad()
     def __call__(self, image: Tensor) -> list[Tensor]:
         values = {**self._constants, self._input: image}
-        for operator, inputs, attributes, output, spent in self._steps:
-            values[output] = operator(*(values[name] for name in inputs), **attributes)
-            for name in spent:
+        for step in self._steps:
+            values.update(self._results(step, values))
+            for name in step.spent:
                 del values[name]
         return [values[name] for name in self._outputs]
 
+    def _results(self, step: _Step, values: dict[str, Any]) -> list[tuple[str, Tensor]]:
+        tensors = [values[name] for name in step.tensors]
+        if any(tensor is not None and not tensor.is_cpu for tensor in tensors):
+            tensors = list(map(self._on_device, tensors))
+        sizes = [values[name].tolist() if name else None for name in step.sizes]
+        result = step.operator(*tensors, *sizes, **step.attributes)
+        return list(zip(step.outputs, result if isinstance(result, tuple) else [result], strict=True))
 
-def _on_device(array: Any, device: torch.device) -> Tensor:
-    tensor = torch.tensor(array, device=device)
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+    def _on_device(self, tensor: Tensor | None) -> Tensor | None:
+        """A host's tensor is copied on its first use, which always comes before a capture. A scalar needs no copy."""
+        if tensor is None or not tensor.is_cpu or not tensor.ndim:
+            return tensor
+        key = tensor.dtype, tensor.shape, tensor.numpy().tobytes()
+        if key not in self._copies:
+            # Of two threads that get here at once, both must use the copy that is kept.
+            self._copies.setdefault(key, tensor.to(self._device))
+        return self._copies[key]
+
+    def _placed(self, constant: Tensor) -> Tensor:
+        if constant.numel() <= _MOST_OF_A_SHAPE:
+            return constant.cpu()
+        constant = constant.to(self._device)
+        return constant.contiguous(memory_format=torch.channels_last) if constant.ndim == 4 else constant
+
+
+def _step_of(node: onnx.NodeProto, spent: set[str]) -> _Step:
+    inputs = list(node.input)
+    first_size = FIRST_SIZE.get(node.op_type, len(inputs))
+    attributes = {name: value for name, value in attributes_of(node).items() if IDLE_ATTRIBUTES.get(name) != value}
+    if node.op_type == "Split" and len(inputs) == 1 and "split" not in attributes:
+        attributes["num_outputs"] = len(node.output)
+    return _Step(
+        OPERATORS[node.op_type], inputs[:first_size], inputs[first_size:], attributes, list(node.output), spent
+    )

@@ -21,6 +21,7 @@ from multivstain.runtime.backends.interface import (
     Request,
     Undecoded,
     Window,
+    as_batch,
     gpu_name,
 )
 from multivstain.runtime.backends.torch.interpreter import TorchGraph
@@ -61,14 +62,15 @@ class TorchBackend:
             )
         half = request.model.card.float16_safe
         model = prepared(request.model.graph, request.tail, half=half)
+        folder = request.model.weights_folder
         self.name = gpu_name("torch", request) if on_gpu else "torch on the CPU"
         self.gpus = request.devices if on_gpu else ()
         self.lanes: Sequence[Lane]
         with _explained():
             if not on_gpu:
-                self.lanes = [_HostLane(TorchGraph(model, torch.device("cpu")))]
+                self.lanes = [_HostLane(TorchGraph(model, torch.device("cpu"), folder))]
                 return
-            graphs = {gpu: TorchGraph(model, torch.device("cuda", gpu)) for gpu in self.gpus}
+            graphs = {gpu: TorchGraph(model, torch.device("cuda", gpu), folder) for gpu in self.gpus}
             # The weights arrive on the default streams, for which the lanes' streams do not wait.
             for gpu in self.gpus:
                 torch.cuda.synchronize(gpu)
@@ -83,14 +85,14 @@ class TorchBackend:
 class _HostLane:
     graph: TorchGraph
 
-    def prepare(self, shape: tuple[int, int]) -> None:
+    def prepare(self, shape: tuple[int, ...]) -> None:
         """There is nothing to capture on the CPU."""
 
     def run(self, window: Window, out: NDArray[Any]) -> float:
         assert isinstance(window, np.ndarray)
         with _explained():
-            stain, checksum = self.graph(torch.from_numpy(window)[None])
-        out[...] = stain[0].numpy()
+            stain, checksum = self.graph(torch.from_numpy(window).view(as_batch(window.shape)))
+        out[...] = stain.numpy()
         return float(checksum)
 
 
@@ -117,10 +119,10 @@ class _CudaLane:
         self._checksum = torch.empty((), dtype=torch.float32, pin_memory=True)
         self._captured: dict[tuple[int, ...], _Captured] = {}
 
-    def prepare(self, shape: tuple[int, int]) -> None:
+    def prepare(self, shape: tuple[int, ...]) -> None:
         def capture() -> None:
             # cuDNN chooses its kernels on the first call, and may not do so during a capture.
-            image = torch.zeros((1, *shape, 3), dtype=torch.uint8, device=self._device)
+            image = torch.zeros(as_batch((*shape, 3)), dtype=torch.uint8, device=self._device)
             self._computed(image)
             self._capture(image)
 
@@ -129,7 +131,7 @@ class _CudaLane:
 
     def run(self, window: Window, out: NDArray[Any]) -> float:
         def stain() -> None:
-            captured = self._captured.get(window.shape)
+            captured = self._captured.get(as_batch(window.shape))
             image = captured.image if captured else self._new_image(window.shape)
             self._fill(image, window)
             if captured:
@@ -137,7 +139,7 @@ class _CudaLane:
                 values, checksum = captured.results
             else:
                 values, checksum = self._computed(image)
-            torch.from_numpy(out).copy_(values, non_blocking=True)
+            torch.from_numpy(out).view(values.shape).copy_(values, non_blocking=True)
             self._checksum.copy_(checksum, non_blocking=True)
             if not captured and len(self._captured) < _MOST_GRAPHS:
                 self._capture(image)
@@ -177,11 +179,11 @@ class _CudaLane:
         self._done.synchronize()
 
     def _new_image(self, shape: tuple[int, ...]) -> Tensor:
-        return torch.empty((1, *shape), dtype=torch.uint8, device=self._device)
+        return torch.empty(as_batch(shape), dtype=torch.uint8, device=self._device)
 
     def _fill(self, image: Tensor, window: Window) -> None:
         if isinstance(window, np.ndarray):
-            image.copy_(torch.from_numpy(window)[None], non_blocking=True)
+            image.copy_(torch.from_numpy(window).view(image.shape), non_blocking=True)
             return
         try:
             decoded = self._new_image(window.decoded_shape) if window.sampling else image
@@ -193,7 +195,7 @@ class _CudaLane:
 
     def _computed(self, image: Tensor) -> tuple[Tensor, Tensor]:
         stain, checksum = self._graph(image)
-        return stain[0].contiguous(), checksum
+        return stain.contiguous(), checksum
 
     def _capture(self, image: Tensor) -> None:
         """A lane's graphs share their memory, since it runs one at a time and copies each result away at once.
@@ -208,4 +210,4 @@ class _CudaLane:
                 results = self._computed(image)
             finally:
                 graph.capture_end()
-        self._captured[tuple(image.shape[1:])] = _Captured(graph, image, results)
+        self._captured[tuple(image.shape)] = _Captured(graph, image, results)
