@@ -8,6 +8,8 @@ import click
 from multivstain import MvsError
 from multivstain.cli.common import Outcome, command, names, one_of, overwrite_option
 
+_DIFFERENCE = "  {cell_type}, {compartment}: {group} has {ratio:.2f} times the density of {reference} (q {q:.2g})."
+
 
 @command
 @click.argument("stain", metavar="STAIN.ome.tif|TABLE.csv", type=Path)
@@ -16,7 +18,11 @@ from multivstain.cli.common import Outcome, command, names, one_of, overwrite_op
 @click.option(
     "--annotations", type=Path, metavar="FILE.geojson", help="Areas classed Tumor or Ignore, and named regions."
 )
-@click.option("--nuclei", type=Path, help="Your own cells: GeoJSON, a detector's JSON, a table or a label image.")
+@click.option(
+    "--nuclei",
+    type=Path,
+    help="Your own cells: GeoJSON, a detector's JSON, a table, a label image, or a file from mvs-train-nuclei.",
+)
 @click.option("--gates", type=Path, metavar="FILE.toml", help="Your own thresholds, cell types or phenotype settings.")
 @click.option("--model", metavar="FILE|demo", help="The stain's model, if mvs-eval has stored figures in it since.")
 @click.option(
@@ -24,6 +30,10 @@ from multivstain.cli.common import Outcome, command, names, one_of, overwrite_op
 )
 @click.option(
     "--frame", type=one_of("he", "stain"), help="Whose pixels all GeoJSON is in: the H&E's, if that is plain."
+)
+@click.option("--by", metavar="COLUMN", help="Compare a cohort's patients, in the groups that this column makes.")
+@click.option(
+    "--backend", type=one_of("auto", "cpu", "cuda", "tensorrt", "torch"), default="auto", help="For the detector."
 )
 @overwrite_option
 def main(stain: Path, he: Path | None, out: Path, **options: Any) -> Outcome:
@@ -34,9 +44,12 @@ def main(stain: Path, he: Path | None, out: Path, **options: Any) -> Outcome:
     from multivstain.tables import TABLE_SUFFIXES
 
     if stain.suffix.lower() in TABLE_SUFFIXES:
-        if he or options["annotations"] or options["nuclei"]:
+        has_own_cells = options["nuclei"] and options["nuclei"].suffix.lower() != ".onnx"
+        if he or options["annotations"] or has_own_cells:
             raise MvsError("A cohort's slides, annotations and nuclei are columns of its table.\nLeave out the option.")
         return _of_cohort(stain, out, options)
+    if options.pop("by"):
+        raise MvsError("--by compares the patients of a cohort.\nGive a table of stains, or leave it out.")
     if he is None:
         raise MvsError(f"Nuclei are found on the H&E.\nPass the slide that {stain} was made from with --he.")
     return _of_slide(stain, he, out, options)
@@ -53,12 +66,20 @@ def _of_slide(stain: Path, he: Path, out: Path, options: dict[str, Any]) -> Outc
 
 
 def _of_cohort(table: Path, out: Path, options: dict[str, Any]) -> Outcome:
-    from multivstain.analysis.slide.cohort import analyze_cohort
+    from multivstain.analysis.cohort.analyzing import analyze_cohort
+    from multivstain.analysis.cohort.comparing import LEVEL
 
     cohort = analyze_cohort(table, out, **options, progress=True)
     lines = [f"{name}: {_in_words(result.regions[0])}" for name, result in cohort.slides.items()]
-    files = " and ".join(str(path) for path in (cohort.table, cohort.anndata) if path)
-    lines.append(f"Kept {files} as they were, since a slide in them failed." if cohort.kept else f"Wrote {files}.")
+    lines += [f"Warning: {warning}" for warning in cohort.warnings]
+    if cohort.comparisons:
+        sure = [line for line in cohort.comparisons if float(line["q"] or 0) < LEVEL]
+        lines.append(f"{len(sure)} of {len(cohort.comparisons)} comparisons show a difference{':' if sure else '.'}")
+        lines += [_DIFFERENCE.format_map(line) for line in sure]
+    if cohort.kept:
+        lines.append(f"Kept {cohort.table} and the other joint files as they were, since a slide in them failed.")
+    else:
+        lines.append(f"Wrote {out / 'report.html'}, with the tables beside it.")
     return Outcome(cohort, "\n".join(lines), problems=list(cohort.failed.values()))
 
 

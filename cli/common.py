@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 _OPTIONAL = {
     *("anndata", "bokeh", "distributed", "h5py", "huggingface_hub", "jinja2", "matplotlib", "pandas", "readimc"),
     *("onnxscript", "safetensors", "scipy", "skimage", "tensorboard", "timm", "torch"),
-    *("lazyslide_models", "statsmodels", "torchvision", "tornado"),
+    *("lazyslide_models", "orjson", "tomli_w", "torchvision", "tornado"),
 }
 _EXTRA_OF_COMMAND = {"run": "cluster", "eval": "analysis", "eval_ihc": "analysis", "analyze": "cells", "view": "cells"}
 

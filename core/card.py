@@ -21,6 +21,11 @@ Colour = Literal["raw", "srgb"]
 Unit = Literal["counts", "intensity", "probability"]
 
 IMPORTED_FROM = "imported_from"
+# Among a card's figures: the cell mean above which a virtual and a real cell is positive.
+THRESHOLD = "threshold"
+REAL_THRESHOLD = "real_threshold"
+# This is 1 for each marker whose thresholds were fitted on cells' outlines. The others' were fitted on discs of 10 µm.
+ON_OUTLINES = "thresholds_on_outlines"
 
 # The metrics that a card's description shows, in this order.
 _METRIC_TITLES = {

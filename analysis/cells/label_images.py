@@ -1,23 +1,31 @@
 """Images in which each cell has a number of its own."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from multivstain.analysis.cells.means import Labels, as_labels, mask_centres
-from multivstain.analysis.cells.nuclei import Points
+from multivstain.analysis.cells.cells import Cells
+from multivstain.analysis.cells.means import Labels, as_labels
+from multivstain.analysis.cells.outlines import Outlines
 from multivstain.errors import MvsError
 from multivstain.geometry import Rect
 from multivstain.slides.multiplex import read_array
 from multivstain.slides.raster import Mpp
 from multivstain.slides.readers.opened import decoding
 
+# Stretches of one row that have one label. `right` is one past the last pixel.
+Runs = NDArray[np.void]
+
+_RUN = np.dtype([("label", np.int64), ("row", np.int32), ("left", np.int32), ("right", np.int32)])
 _BAND_PIXELS = 2**22
+_CELLS_AT_A_TIME = 10_000
+_MOST_CELL_PIXELS = 2**22
 
 
 def read_labels(path: Path, aspect: float) -> Labels:
@@ -28,9 +36,9 @@ def read_labels(path: Path, aspect: float) -> Labels:
     return labels
 
 
-def centres_in_labels(path: Path, bounds: Rect, whole: Rect, mpp: Mpp) -> Points:
+def cells_in_labels(path: Path, bounds: Rect, whole: Rect, mpp: Mpp) -> Cells:
     """In µm from the corner of `bounds`. The image shows either those, or the `whole` file that they lie in."""
-    centres, shape = _centres_and_shape(path)
+    runs, shape = _runs_and_shape(path)
     fitting = [field for field in {bounds, whole} if _has_aspect(shape, _aspect_of(field, mpp))]
     if of_same_size := [field for field in fitting if field.shape == shape]:
         fitting = of_same_size
@@ -42,23 +50,23 @@ def centres_in_labels(path: Path, bounds: Rect, whole: Rect, mpp: Mpp) -> Points
             f"Save it at full size: {bounds.width} × {bounds.height} or {whole.width} × {whole.height} pixels."
         )
     field = fitting[0].moved(-bounds.left, -bounds.top)
-    slide_xy = centres * field.shape[::-1] / shape[::-1] + (field.left, field.top)
-    return np.asarray(slide_xy * mpp)
+    scale = np.divide(field.shape, shape)[::-1] * mpp
+    return _cells_of(runs).placed(scale, np.multiply((field.left, field.top), mpp))
 
 
-def _centres_and_shape(path: Path) -> tuple[Points, tuple[int, ...]]:
-    """In its own pixels. A TIFF of numbered cells is read piece by piece, and so may be of a whole slide."""
+def _runs_and_shape(path: Path) -> tuple[Runs, tuple[int, ...]]:
+    """A TIFF of numbered cells is read piece by piece, and so may be of a whole slide."""
     if path.suffix.lower() in (".tif", ".tiff"):
         with decoding(path), tifffile.TiffFile(path) as tiff:
             page = tiff.pages.first
             is_plain = len(tiff.series[0]) == 1 and page.ndim == 2 and np.dtype(page.dtype).kind in "ui"
             if is_plain:
-                centres = _numbered_centres(_pieces(page))
+                runs = _runs_in(_pieces(page))
                 # One number for all cells makes it a mask, whose separate parts are the cells.
-                if len(centres) != 1:
-                    return centres, page.shape
+                if not len(runs) or np.ptp(runs["label"]):
+                    return runs, page.shape
     labels = _read_whole(path)
-    return mask_centres(labels, (1, 1)), labels.shape
+    return _runs_in([(0, 0, labels)]), labels.shape
 
 
 def _read_whole(path: Path) -> Labels:
@@ -92,19 +100,46 @@ def _pieces(page: tifffile.TiffPage) -> Iterator[tuple[int, int, Labels]]:
                 yield left, top + y, inside[y : y + rows]
 
 
-def _numbered_centres(pieces: Iterable[tuple[int, int, Labels]]) -> Points:
-    def totals(labels: Labels, *columns: NDArray[Any]) -> tuple[NDArray[Any], ...]:
-        """The labels that occur, and each column's sum for each of them."""
-        present, index = np.unique(labels, return_inverse=True)
-        return present, *(np.bincount(index, column, len(present)) for column in columns)
-
-    parts = []
+def _runs_in(pieces: Iterable[tuple[int, int, Labels]]) -> Runs:
+    parts = [np.empty(0, _RUN)]
     for left, top, labels in pieces:
-        y, x = (labels > 0).nonzero()
-        parts.append(totals(labels[y, x], np.ones(len(x)), x + (left + 0.5), y + (top + 0.5)))
-    if not parts:
-        return np.empty((0, 2))
-    # A cell may lie in several pieces, so their totals are added up in turn.
-    columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
-    _, count, sum_x, sum_y = totals(*columns)
-    return np.column_stack([sum_x / count, sum_y / count])
+        padded = np.pad(labels, [(0, 0), (1, 1)])
+        y, x = np.nonzero(padded[:, 1:] != padded[:, :-1])
+        # A run ends where the next begins, since the last one of every row is of the padding.
+        (starts,) = np.nonzero(padded[y, x + 1] > 0)
+        columns = [labels[y[starts], x[starts]], top + y[starts], left + x[starts], left + x[starts + 1]]
+        parts.append(np.rec.fromarrays(columns, dtype=_RUN))
+    return np.concatenate(parts)
+
+
+def _cells_of(runs: Runs) -> Cells:
+    """In pixels. Each is named by its label."""
+    runs = runs[np.argsort(runs["label"], kind="stable")]
+    (starts,) = np.nonzero(np.diff(runs["label"], prepend=0))
+    bounds = np.append(starts, len(runs)).tolist()
+    parts = []
+    for first in range(0, len(starts), _CELLS_AT_A_TIME):
+        rings = [_outline_of(runs[start:end]) for start, end in pairwise(bounds[first : first + _CELLS_AT_A_TIME + 1])]
+        parts.append(Outlines.of_corners(np.concatenate(rings).astype(np.float64), list(map(len, rings))))
+    nuclei = Outlines.joined(parts)
+    ids = np.array(list(map(str, runs["label"][starts].tolist())), object)
+    return replace(Cells.at(nuclei.anchors), ids=ids, nuclei=nuclei)
+
+
+def _outline_of(runs: Runs) -> NDArray[np.int32]:
+    """Along the outer edges of its pixels. Of a cell in several parts, the largest counts."""
+    _, rows, lefts, rights = zip(*runs.tolist(), strict=True)
+    box = Rect(min(lefts), min(rows), max(rights), max(rows) + 1)
+    if box.area > _MOST_CELL_PIXELS:
+        raise MvsError(
+            f"In the label image, the number {runs['label'][0]} is spread over {box.width:,} × {box.height:,} pixels.\n"
+            "Give each cell a number of its own."
+        )
+    # OpenCV traces the middles of pixels. Halved pixels bring those within a quarter of the true corners.
+    doubled = np.zeros((2 * box.height, 2 * box.width), np.uint8)
+    for row, left, right in zip(rows, lefts, rights, strict=True):
+        doubled[2 * (row - box.top) : 2 * (row - box.top + 1), 2 * (left - box.left) : 2 * (right - box.left)] = 1
+    contours, _ = cv2.findContours(doubled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    corners = (max(contours, key=cv2.contourArea)[:, 0] + 1) // 2
+    is_new = (corners != np.roll(corners, 1, axis=0)).any(axis=1)
+    return np.asarray(corners[is_new] + (box.left, box.top), np.int32)

@@ -4,13 +4,18 @@ A pixel has a score, which peaks at the centre of a nucleus, the offset to that 
 The score is a logit, and the others are µm.
 """
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from scipy import spatial
 
 from multivstain.analysis.cells.stars import RAYS, Stars
+from multivstain.geometry import Rect
 
 NAMES = ("nucleus score", "centre x", "centre y", *(f"radius {ray}" for ray in range(RAYS)))
 SCORE = 0
@@ -24,25 +29,52 @@ LEAST = np.array([-SPAN / 2] * 3 + [0] * RAYS, np.float32)
 # The least probability at a peak. It was chosen on validation tiles.
 THRESHOLD = 0.35
 _LEAST_RADIUS_UM = 0.5
-_SMOOTHING_PX = 0.6
 # Two peaks are one nucleus if they are closer than this share of the distance at which their outlines would touch.
 _SAME_NUCLEUS = 0.55
 
 
-def nuclei_in_maps(
-    maps: NDArray[Any], mpp: tuple[float, float], *, full: float, threshold: float = THRESHOLD
-) -> tuple[Stars, NDArray[np.float32]]:
-    """The nuclei, and the probability of each. `maps` is as a model gives them, with `full` standing for 1."""
+@dataclass(frozen=True)
+class Candidates:
+    """The peaks of one block, and the other likely pixels along its edge, which may outdo a peak of the next block."""
+
+    pixels: NDArray[np.intp]
+    scores: NDArray[np.float32]
+    is_peak: NDArray[np.bool_]
+    stars: Stars
+
+
+def candidates_in(
+    maps: NDArray[Any], rect: Rect, mpp: tuple[float, float], *, full: float, threshold: float = THRESHOLD
+) -> Candidates:
+    """`maps` show `rect` as a model gives it, with `full` standing for 1."""
     scale = np.float32(SPAN / full)
-    scores = np.asarray(cv2.GaussianBlur(maps[SCORE] * scale + LEAST[SCORE], (3, 3), _SMOOTHING_PX))
-    highest = cv2.dilate(scores, np.ones((3, 3), np.uint8))
-    rows, columns = np.nonzero((scores >= highest) & (scores > np.log(threshold / (1 - threshold))))
+    scores = maps[SCORE]
+    is_peak = scores >= cv2.dilate(scores, np.ones((3, 3), np.uint8))
+    is_wanted = is_peak.copy()
+    is_wanted[[0, -1]] = is_wanted[:, [0, -1]] = True
+    least = (math.log(threshold / (1 - threshold)) - LEAST[SCORE]) / scale
+    rows, columns = np.nonzero(is_wanted & (scores > least))
     values = maps[:, rows, columns].T * scale + LEAST
-    centres = (np.column_stack([columns, rows]) + 0.5) * mpp + values[:, OFFSET]
-    stars = Stars(centres, values[:, RADII].clip(min=_LEAST_RADIUS_UM))
-    peaks = scores[rows, columns]
-    is_kept = _strongest(stars, peaks)
-    return stars[is_kept], 1 / (1 + np.exp(-peaks[is_kept]))
+    pixels = np.column_stack([columns + rect.left, rows + rect.top])
+    stars = Stars((pixels + 0.5) * mpp + values[:, OFFSET], values[:, RADII].clip(min=_LEAST_RADIUS_UM))
+    return Candidates(pixels, values[:, SCORE], is_peak[rows, columns], stars)
+
+
+def nuclei_among(blocks: Sequence[Candidates]) -> tuple[Stars, NDArray[np.float32]]:
+    """The nuclei, row by row, and the probability of each. They are the same however the image was cut into blocks."""
+    if not blocks:
+        return Stars.joined([]), np.empty(0, np.float32)
+    pixels = np.concatenate([block.pixels for block in blocks])
+    scores = np.concatenate([block.scores for block in blocks])
+    is_peak = np.concatenate([block.is_peak for block in blocks])
+    first, second = spatial.KDTree(pixels).query_pairs(1.5, output_type="ndarray").T
+    is_peak[first[scores[first] < scores[second]]] = False
+    is_peak[second[scores[second] < scores[first]]] = False
+    order = np.lexsort(pixels.T)
+    peaks = order[is_peak[order]]
+    stars = Stars.joined([block.stars for block in blocks])[peaks]
+    is_kept = _strongest(stars, scores[peaks])
+    return stars[is_kept], 1 / (1 + np.exp(-scores[peaks][is_kept]))
 
 
 def _strongest(stars: Stars, peaks: NDArray[np.float32]) -> NDArray[np.bool_]:

@@ -1,52 +1,37 @@
-"""Finding the centres of nuclei, in H&E or in a nuclear channel. Points are rows of (x, y) in µm from the corner."""
+"""The nuclei of a small image: of H&E, or of a nuclear channel. Lengths are µm from the corner."""
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from scipy import spatial
 
-from multivstain.slides.absorbance import absorbance, haematoxylin
-from multivstain.slides.raster import Raster, Rgb, read
-from multivstain.slides.resample import resampled
+from multivstain.analysis.cells.detector import Detector
+from multivstain.analysis.cells.stars import Points, Stars, moved_inside
+from multivstain.slides.raster import Raster
+from multivstain.workers import Workers
 
-Points = NDArray[np.float64]
 Plane = NDArray[np.float32]
 
-HE_MPP = 0.5
-CONTEXT = 80
-# A nucleus is a spot of about this σ, against surroundings that are this many times as wide.
 _SPOT_UM = 2.0
 _SURROUNDINGS = 1.5
-# No two peaks are closer than this.
 _APART_UM = 3.0
-# How far a spot must stand out: in absorbance, and as a share of its surroundings.
 _LEAST_DYE = 0.02
 _LEAST_SHARE = 0.05
-# The edge of any stained area stands out too. A nucleus also rises above the floor of every wider square around it.
 _WIDEST_UM = 16
-_LEAST_RISE = 0.1
-# Collagen and blood pass for some haematoxylin. But they add less than this much red absorbance for each of green.
-_LEAST_RED = 0.5
-# A tumour's nucleus shows as a ring of such spots. A spot of this σ replaces those within its radius.
 _LARGE_SPOT_UM = 3.5
 _LARGE_RADIUS_UM = 7.5
-# It must be nearly as strong as they are, which a clump of small nuclei is not, and round, which a gland's row is not.
 _LARGE_SHARE = 0.8
 _LEAST_ROUNDNESS = 0.4
 
 
+def outlines_in_he(he: Raster, detector: Detector | None = None) -> Stars:
+    with Workers() as workers:
+        return (detector or Detector.load()).nuclei_in(he, workers)
+
+
 def nuclei_in_he(he: Raster) -> Points:
-    small = resampled(he, (HE_MPP, HE_MPP))
-    return nuclei_in_rgb(read(small, small.extent))
-
-
-def nuclei_in_rgb(rgb: Rgb) -> Points:
-    """In an image of `HE_MPP`. Whether a pixel is a centre depends on the `CONTEXT` pixels around it."""
-    centres = _nuclei(haematoxylin(rgb), HE_MPP, _LEAST_DYE, _LEAST_RISE)
-    excess_red = absorbance(rgb) @ np.array([1, -_LEAST_RED, 0], np.float32)
-    spot, around = _blurred(excess_red, _SPOT_UM / HE_MPP)
-    centres_px = centres / HE_MPP
-    return centres[_at(spot, centres_px) > _at(around, centres_px)]
+    """Their centres, all inside the image."""
+    return moved_inside(outlines_in_he(he).centres, he.extent, he.mpp)
 
 
 def nuclei_in_channel(plane: Plane, mpp: float) -> Points:

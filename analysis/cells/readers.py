@@ -3,19 +3,20 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import ijson
 import numpy as np
+import shapely
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
-from multivstain.analysis.cells.label_images import centres_in_labels
-from multivstain.analysis.cells.nuclei import Points
+from multivstain.analysis.cells.cells import Cells
+from multivstain.analysis.cells.gathering import Found, Ring, gathered
+from multivstain.analysis.cells.label_images import cells_in_labels
+from multivstain.analysis.cells.stars import ROUNDING_UM, Points, moved_inside
 from multivstain.errors import MvsError
 from multivstain.geometry import Rect
 from multivstain.slides.raster import Mpp
@@ -33,24 +34,18 @@ from multivstain.tables import TABLE_SUFFIXES, rows_of
 _UM_ALIASES = {
     f"{axis}_um": (f"centroid_{axis}_µm", f"centroid_{axis}_μm", f"centroid_{axis}_um", f"{axis}_μm") for axis in "xy"
 }
-_ALIASES = _UM_ALIASES | {"classification": ("class",), "image": ("slide",)}
+_ALIASES = _UM_ALIASES | {"classification": ("class",), "image": ("slide",), "cell_id": ("object_id", "id", "label")}
 _EXPECTED = "GeoJSON, or the JSON of HoVer-Net or CellViT"
 # QuPath's kinds of object that are no cells.
 _OTHER_TYPES = ("annotation", "tile", "tma core", "image", "root")
 _JSON_SUFFIXES = (".json", ".geojson")
 # A cell whose centre is just past the edge is left out. One that lies further out is another image's.
 _PAST_EDGE_UM = 20
-_ROUNDING_UM = 0.02
 _WIDEST_CELL_UM = 60
-# A body whose middle is this near to a nucleus is the same cell.
-_NUCLEUS_TO_MIDDLE_UM = 10
+_MOST_REACH_UM = 500
+# QuPath 0.2 wrote the kind of an object as its id.
+_OLD_KIND = re.compile(r"Path\w+Object")
 _CELLVIT_KEYS = ("wsi_metadata", "type_map", "processed_patches", "cells")
-
-# What an object's class says that it is.
-_CELL, _NUCLEUS, _BODY, _NO_CELL = range(4)
-
-# Its x and y, and what its class says.
-Found = tuple[float, float, int]
 
 
 @dataclass(frozen=True)
@@ -66,35 +61,40 @@ class Origin:
         return cls([slide.path.name], slide.whole, slide.objective)
 
 
-def read_centres(
+def read_cells(
     path: Path, bounds: Rect, mpp: Mpp, *, geojson_mpp: Mpp | None = None, origin: Origin | None = None
-) -> Points:
-    """In µm, for an H&E with those bounds and pixel size. GeoJSON is in its pixels, unless it has a size of its own."""
+) -> Cells:
+    """In µm, for an H&E with those bounds and pixel size. GeoJSON is in its pixels, unless it has a size of its own.
+
+    They have what the file gives, and are not yet `completed`.
+    """
     if not path.is_file():
         raise MvsError(f"There is no file {path}.\nCheck the path.")
     suffix = path.suffix.lower()
     origin = origin or Origin()
     if suffix in TABLE_SUFFIXES:
-        centres = _from_table(path, origin.names)
+        cells = _from_table(path, origin.names)
     elif suffix not in _JSON_SUFFIXES:
-        centres = centres_in_labels(path, bounds, origin.whole or bounds, mpp)
+        cells = cells_in_labels(path, bounds, origin.whole or bounds, mpp)
     elif (prefix := features_prefix(path, _EXPECTED)) is not None:
-        centres = _from_geojson(path, prefix, stated_pixel_size(path, _EXPECTED) or geojson_mpp or mpp)
+        cells = _from_geojson(path, prefix, stated_pixel_size(path, _EXPECTED) or geojson_mpp or mpp)
     else:
-        centres = _from_own_json(path, bounds, mpp, origin.objective)
+        cells = _from_own_json(path, bounds, mpp, origin.objective)
     size_um = np.array([bounds.width, bounds.height]) * mpp
 
     def lie_within(margin_um: float) -> NDArray[np.bool_]:
-        return np.asarray(((centres >= -margin_um) & (centres <= size_um + margin_um)).all(axis=1))
+        return np.asarray(((cells.centres >= -margin_um) & (cells.centres <= size_um + margin_um)).all(axis=1))
 
     if not lie_within(_PAST_EDGE_UM).all():
         raise MvsError(f"Some cells in {path} lie outside the H&E.\nGive the cells that were found on that very image.")
-    return moved_inside(centres[lie_within(_ROUNDING_UM)], bounds, mpp)
+    if not all(np.abs(each.offsets).max(initial=0) <= _MOST_REACH_UM for each in (cells.nuclei, cells.bodies)):
+        raise MvsError(f"An outline in {path} is far too large for a cell.\nExport the cells alone.")
+    cells = cells.where(lie_within(ROUNDING_UM))
+    return replace(cells, centres=moved_inside(cells.centres, bounds, mpp))
 
 
-def moved_inside(centres: Points, bounds: Rect, mpp: Mpp) -> Points:
-    """Rounding can put a centre just past the image's edge."""
-    return np.asarray(centres.clip(0, np.multiply([bounds.width, bounds.height], mpp) - _ROUNDING_UM))
+def read_centres(path: Path, bounds: Rect, mpp: Mpp, **options: Any) -> Points:
+    return read_cells(path, bounds, mpp, **options).centres
 
 
 def needs_frame(path: Path) -> bool:
@@ -103,32 +103,7 @@ def needs_frame(path: Path) -> bool:
     return is_geojson and stated_pixel_size(path, _EXPECTED) is None
 
 
-@cache
-def _meaning(class_name: str) -> int:
-    name = class_name.strip().casefold()
-    if name.endswith("*") or name.startswith("subcellular"):
-        return _NO_CELL
-    return {"nuclei": _NUCLEUS, "nucleus": _NUCLEUS, "cells": _BODY, "cell": _BODY}.get(name, _CELL)
-
-
-def _each_cell_once(objects: Iterable[Found], scale: Mpp = (1, 1)) -> Points:
-    """InstanSeg gives a cell's nucleus and its body as two objects, and overlapping tiles give one cell twice."""
-    found = np.asarray(np.fromiter(objects, np.dtype((np.float64, 3))), np.float64).reshape(-1, 3)
-    centres = found[:, :2] * scale
-    meanings = found[:, 2]
-    kept = meanings != _NO_CELL
-    nuclei = meanings == _NUCLEUS
-    bodies = meanings == _BODY
-    if nuclei.any() and bodies.any() and np.isfinite(centres).all():
-        to_nucleus_um, _ = KDTree(centres[nuclei]).query(centres[bodies])
-        kept[bodies] = to_nucleus_um > _NUCLEUS_TO_MIDDLE_UM
-    centres = centres[kept]
-    # As complex numbers, points are sorted far more quickly than as rows.
-    _, firsts = np.unique(centres.round(2) @ (1, 1j), return_index=True)
-    return np.asarray(centres[np.sort(firsts)])
-
-
-def _from_table(path: Path, names: Sequence[str]) -> Points:
+def _from_table(path: Path, names: Sequence[str]) -> Cells:
     """QuPath exports the objects of every kind, from every image of a project, as one table."""
     by_image = defaultdict[str, list[Found]](list)
     others = 0
@@ -138,13 +113,14 @@ def _from_table(path: Path, names: Sequence[str]) -> Points:
         if kind not in ("", *CELL_TYPES, *_OTHER_TYPES):
             raise row.error(f"the object type is {row.text('object_type')!r}.\nWrite Cell, Detection or Annotation.")
         if kind not in _OTHER_TYPES:
-            cells.append((row.number("x_um") or 0, row.number("y_um") or 0, _meaning(row.text("classification"))))
+            centre = row.number("x_um") or 0, row.number("y_um") or 0
+            cells.append(Found(row.text("cell_id"), row.text("given_class") or row.text("classification"), centre))
         else:
             others += 1
     cells = _of_this_image(by_image, names, path)
     if others and not cells:
         raise _no_cells(path)
-    return _each_cell_once(cells)
+    return gathered(cells)
 
 
 def _of_this_image(by_image: Mapping[str, list[Found]], names: Sequence[str], path: Path) -> list[Found]:
@@ -161,31 +137,59 @@ def _of_this_image(by_image: Mapping[str, list[Found]], names: Sequence[str], pa
     return by_image[own[0]]
 
 
-def _from_geojson(path: Path, prefix: str, mpp: Mpp) -> Points:
+def _from_geojson(path: Path, prefix: str, mpp: Mpp) -> Cells:
     """In a file without detections, annotations count if each part of them is a point, or as small as a cell."""
     widest_px = _WIDEST_CELL_UM / min(mpp)
     kinds = set[str]()
 
-    def objects(wanted: Sequence[str]) -> Iterator[Found]:
-        with json_stream(path, _EXPECTED) as stream:
-            for feature in ijson.items(stream, prefix, use_float=True):
-                kind = object_type(feature, "cell")
-                kinds.add(kind)
-                if kind not in wanted:
-                    continue
-                geometry = feature.get("nucleusGeometry") or feature["geometry"]
-                meaning = _meaning(class_of(feature))
-                if kind == "annotation" and not _is_cell_sized(geometry, widest_px):
-                    raise _no_cells(path)
-                for x, y in _centres(geometry, widest_px, is_one=kind != "annotation"):
-                    yield float(x), float(y), meaning
+    def objects(stream: Any, wanted: Sequence[str]) -> Iterator[Found]:
+        for feature in ijson.items(stream, prefix, use_float=True):
+            kind = object_type(feature, "detection")
+            kinds.add(kind)
+            if kind not in wanted:
+                continue
+            if kind == "annotation" and not _is_cell_sized(feature["geometry"], widest_px):
+                raise _no_cells(path)
+            yield from _in_feature(feature, kind, widest_px)
 
-    centres = _each_cell_once(objects(CELL_TYPES), mpp)
+    def cells_among(wanted: Sequence[str]) -> Cells:
+        with json_stream(path, _EXPECTED) as stream:
+            return gathered(objects(stream, wanted), mpp)
+
+    cells = cells_among(CELL_TYPES)
     if not kinds or kinds & set(CELL_TYPES):
-        return centres
+        return cells
     if "annotation" not in kinds:
         raise _no_cells(path)
-    return _each_cell_once(objects(["annotation"]), mpp)
+    return cells_among(["annotation"])
+
+
+def _in_feature(feature: Any, kind: str, widest_px: float) -> list[Found]:
+    """Each point is a cell. Of one cell in several parts the largest counts, but parts far apart are not one cell."""
+    properties = feature.get("properties") or {}
+    stated = [properties.get("cell_id"), feature.get("id"), properties.get("id"), properties.get("label")]
+    name = next((str(each) for each in stated if each is not None and not _OLD_KIND.fullmatch(str(each))), "")
+    # In our own files, the class shows our type unless the cell came with one.
+    metadata = properties.get("metadata") or {}
+    class_name = metadata.get("given_class", "") if "cell_type" in metadata else class_of(feature)
+    nucleus = feature.get("nucleusGeometry")
+    geometry = nucleus or feature["geometry"]
+    if geometry["type"] == "Point":
+        return [Found(name, class_name, geometry["coordinates"][:2])]
+    if geometry["type"].endswith("Point"):
+        return [Found("", class_name, point[:2]) for point in geometry["coordinates"]]
+    rings = _outlines(geometry)
+    if len(rings) > 1 and (kind == "annotation" or np.ptp([ring[0] for ring in rings], axis=0).max() > widest_px):
+        return [Found("", class_name, None, ring) for ring in rings]
+    if nucleus:
+        return [Found(name, class_name, None, _largest(rings), _largest(_outlines(feature["geometry"])))]
+    if kind == "cell":
+        return [Found(name, class_name, None, body=_largest(rings))]
+    return [Found(name, class_name, None, _largest(rings))]
+
+
+def _largest(rings: Sequence[Ring]) -> Ring:
+    return rings[0] if len(rings) == 1 else max(rings, key=lambda ring: shapely.Polygon(ring).area)
 
 
 def _no_cells(path: Path) -> MvsError:
@@ -203,40 +207,7 @@ def _is_cell_sized(geometry: Any, widest_px: float) -> bool:
     return all(np.ptp(outline, axis=0).max() <= widest_px for outline in _outlines(geometry))
 
 
-def _centres(geometry: Any, widest_px: float, *, is_one: bool) -> list[Any]:
-    """Each point is a cell. Of one cell in several parts the largest counts, but parts far apart are not one cell."""
-    kind = geometry["type"]
-    coordinates = geometry["coordinates"]
-    if kind == "Point":
-        return [coordinates[:2]]
-    if kind.endswith("Point"):
-        return [point[:2] for point in coordinates]
-    parts = list(map(_area_and_centre, _outlines(geometry)))
-    centres = [centre for _, centre in parts]
-    if len(parts) > 1 and is_one and np.ptp(centres, axis=0).max() <= widest_px:
-        _, of_largest = max(parts)
-        return [of_largest]
-    return centres
-
-
-def _area_and_centre(ring: list[list[float]]) -> tuple[float, tuple[float, float]]:
-    """By the shoelace formula. For so few points, an array would take longer to make."""
-    left, top = ring[0][:2]
-    area = sum_x = sum_y = last_x = last_y = 0.0
-    for point in ring:
-        x, y = point[0] - left, point[1] - top
-        cross = last_x * y - x * last_y
-        area += cross
-        sum_x += (last_x + x) * cross
-        sum_y += (last_y + y) * cross
-        last_x = x
-        last_y = y
-    if not area:
-        return 0.0, (left, top)
-    return abs(area), (left + sum_x / 3 / area, top + sum_y / 3 / area)
-
-
-def _from_own_json(path: Path, bounds: Rect, mpp: Mpp, objective: float | None) -> Points:
+def _from_own_json(path: Path, bounds: Rect, mpp: Mpp, objective: float | None) -> Cells:
     """CellViT lists its cells in QuPath's frame. HoVer-Net numbers them, and knows nothing of bounds."""
     with json_stream(path, _EXPECTED) as stream:
         opening = (value for prefix, _, value in ijson.parse(stream, use_float=True) if prefix in ("", "mag"))
@@ -246,14 +217,20 @@ def _from_own_json(path: Path, bounds: Rect, mpp: Mpp, objective: float | None) 
         magnification = next(opening, None)
     if first_key in _CELLVIT_KEYS:
         with json_stream(path, _EXPECTED) as stream:
-            centroids = ijson.items(stream, "cells.item.centroid", use_float=True)
-            return _each_cell_once(((x, y, _CELL) for x, y in centroids), mpp)
+            names = next(ijson.items(stream, "type_map"), {})
+        with json_stream(path, _EXPECTED) as stream:
+            cells = ijson.items(stream, "cells.item", use_float=True)
+            return gathered((_in_entry("", cell, names) for cell in cells), mpp)
     with json_stream(path, _EXPECTED) as stream:
-        nuclei = ijson.kvitems(stream, "nuc" if first_key in ("mag", "nuc") else "", use_float=True)
-        centroids = (nucleus["centroid"] for _, nucleus in nuclei)
-        centres = _each_cell_once((x, y, _CELL) for x, y in centroids)
         zoom = _zoom_from(magnification, objective, mpp) if first_key == "mag" and magnification else 1
-    return np.asarray((centres * zoom - (bounds.left, bounds.top)) * mpp)
+        nuclei = ijson.kvitems(stream, "nuc" if first_key in ("mag", "nuc") else "", use_float=True)
+        found = gathered((_in_entry(name, nucleus, {}) for name, nucleus in nuclei), np.multiply(mpp, zoom))
+    return found.placed(1, -np.multiply((bounds.left, bounds.top), mpp))
+
+
+def _in_entry(name: str, entry: Any, class_names: Mapping[str, str]) -> Found:
+    code = "" if entry.get("type") is None else str(entry["type"])
+    return Found(name, class_names.get(code, code), entry["centroid"], entry.get("contour") or ())
 
 
 def _zoom_from(magnification: float, objective: float | None, mpp: Mpp) -> float:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy import spatial
+
+from multivstain.geometry import Rect
 
 # Rows of (x, y), from the image's corner.
 Points = NDArray[np.float64]
@@ -16,12 +18,16 @@ RAYS = 16
 _ANGLES = np.arange(RAYS) * (2 * np.pi / RAYS)
 DIRECTIONS = np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)])
 
+# Tables give positions to 0.01 µm.
+ROUNDING_UM = 0.02
 # A cell reaches this far beyond its nucleus, unless it meets another.
 CYTOPLASM_UM = 2.5
 # Neighbours stay this far from the line between them, so that rounding their corners cannot make them overlap.
 _CLEARANCE_UM = 0.02
 # The line between two cells is at least this share of the way from either centre.
 _LEAST_SHARE = 0.2
+# A cell has about six neighbours. A limit keeps the work in proportion where a file piles its cells up.
+_MOST_NEIGHBOURS = 14
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,11 @@ class Stars:
         return cls(np.concatenate([part.centres for part in parts]), np.concatenate([part.radii for part in parts]))
 
     @classmethod
-    def around(cls, centres: Points, corners: NDArray[np.floating]) -> "Stars":
+    def around(cls, centres: NDArray[Any], corners: NDArray[np.floating]) -> "Stars":
         """Each ray ends where it last leaves its polygon. `corners` is polygons × corners × 2."""
         start = (corners - centres[:, None])[:, None]
         edge = np.roll(start, -1, axis=2) - start
-        ray = DIRECTIONS[:, None]
+        ray = DIRECTIONS[:, None].astype(start.dtype)
         with np.errstate(divide="ignore", invalid="ignore"):
             slant = _cross(ray, edge)
             along_ray = _cross(start, edge) / slant
@@ -73,8 +79,15 @@ class Stars:
     def near_pairs(self, margin_um: float = 0) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """Every two stars that could touch if both were wider by the margin. The first has the lower index."""
         reach = self.radii.max(axis=1, initial=0) + margin_um
-        pairs = spatial.KDTree(self.centres).query_pairs(2 * reach.max(initial=0), output_type="ndarray")
-        first, second = pairs.T
+        bound = 2 * float(reach.max(initial=0))
+        _, nearest = scipy.spatial.KDTree(self.centres).query(
+            self.centres, _MOST_NEIGHBOURS + 1, distance_upper_bound=bound
+        )
+        one, rank = np.nonzero(nearest < len(self))
+        other = nearest[one, rank]
+        # Most pairs are found from both ends.
+        keys = np.sort((np.minimum(one, other) * len(self) + np.maximum(one, other))[one != other])
+        first, second = np.divmod(keys[np.diff(keys, prepend=-1) > 0], max(1, len(self)))
         is_near = np.hypot(*(self.centres[second] - self.centres[first]).T) < reach[first] + reach[second]
         return first[is_near], second[is_near]
 
@@ -89,17 +102,20 @@ def with_cytoplasm(nuclei: Stars) -> tuple[Stars, Stars]:
     shares = (halfway / distances).clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
 
     # A ray meets a line at the line's distance over the cosine between them. The inverse of that needs no special case.
-    cosines = ((offsets / distances[:, None]) @ DIRECTIONS.T).astype(np.float32)
-    to_lines = np.concatenate([shares * distances, (1 - shares) * distances]) - _CLEARANCE_UM
-    nearness = np.concatenate([cosines, -cosines]) / to_lines.clip(min=1e-3)[:, None].astype(np.float32)
-    owners = np.concatenate([first, second])
-    order = np.argsort(owners)
-    crowded, starts = np.unique(owners[order], return_index=True)
-    inverse_radii = 1 / (nuclei.radii + np.float32(CYTOPLASM_UM))
-    if len(crowded):
-        inverse_radii[crowded] = np.maximum(inverse_radii[crowded], np.maximum.reduceat(nearness[order], starts))
-    cell_radii = 1 / inverse_radii
+    normals = (offsets / distances[:, None]).astype(np.float32)
+    to_first, to_second = ((share * distances - _CLEARANCE_UM).clip(min=1e-3) for share in (shares, 1 - shares))
+    inverse_radii = np.ascontiguousarray(1 / (nuclei.radii.T + np.float32(CYTOPLASM_UM)))
+    for inverses, direction in zip(inverse_radii, DIRECTIONS.astype(np.float32), strict=True):
+        cosines = normals[:, 0] * direction[0] + normals[:, 1] * direction[1]
+        np.maximum.at(inverses, first, cosines / to_first.astype(np.float32))
+        np.maximum.at(inverses, second, -cosines / to_second.astype(np.float32))
+    cell_radii = np.ascontiguousarray(1 / inverse_radii.T)
     return Stars(nuclei.centres, np.minimum(nuclei.radii, cell_radii)), Stars(nuclei.centres, cell_radii)
+
+
+def moved_inside(centres: Points, bounds: Rect, mpp: tuple[float, float]) -> Points:
+    """The centre of a nucleus that the image's edge cuts may lie just past it."""
+    return np.asarray(centres.clip(0, np.multiply([bounds.width, bounds.height], mpp) - ROUNDING_UM))
 
 
 def _cross(a: NDArray[np.floating], b: NDArray[np.floating]) -> NDArray[np.floating]:

@@ -8,10 +8,11 @@ from functools import cached_property
 import cv2
 import numpy as np
 
+from multivstain.analysis.cells.cells import Cells
 from multivstain.analysis.cells.label_images import read_labels
-from multivstain.analysis.cells.means import Labels, Means, disc_means, mask_centres, mask_means
-from multivstain.analysis.cells.nuclei import Points, nuclei_in_channel, nuclei_in_he
-from multivstain.analysis.cells.readers import read_centres
+from multivstain.analysis.cells.means import Labels, Means, mask_centres, mask_means, outline_means
+from multivstain.analysis.cells.nuclei import nuclei_in_channel, outlines_in_he
+from multivstain.analysis.cells.readers import read_cells
 from multivstain.card import Marker
 from multivstain.markers import is_nuclear
 from multivstain.pairs import Pair
@@ -28,8 +29,8 @@ class Truth:
 
     pair: Pair
     images: PairImages
-    real: Points
-    virtual: Points
+    real: Cells
+    virtual: Cells
     labels: Labels | None
     source: str
 
@@ -44,10 +45,12 @@ class Truth:
 
     def over_real_cells(self, planes: Planes) -> Means:
         """Over their masks, if the user gave any."""
-        return disc_means(planes, self.real, PROTEIN_MPP) if self.labels is None else mask_means(planes, self.labels)
+        if self.labels is not None:
+            return mask_means(planes, self.labels)
+        return outline_means(planes, self.real.bodies, PROTEIN_MPP)
 
     def over_virtual_cells(self, planes: Planes) -> Means:
-        return disc_means(planes, self.virtual, PROTEIN_MPP)
+        return outline_means(planes, self.virtual.bodies, PROTEIN_MPP)
 
 
 def read_truths(pairs: Sequence[Pair], markers: Sequence[Marker], nuclear: Sequence[str] | None) -> Iterator[Truth]:
@@ -68,10 +71,10 @@ def _read_truth(pair: Pair, markers: Sequence[Marker], nuclear: Sequence[str] | 
     virtual = _virtual_cells(pair, images)
     labels = _labels(pair, images)
     if labels is not None:
-        real = mask_centres(labels, (PROTEIN_MPP, PROTEIN_MPP))
+        real = Cells.at(mask_centres(labels, (PROTEIN_MPP, PROTEIN_MPP)))
         source = "the masks"
     elif (plane := _nuclear_plane(pair, images, nuclear)) is not None:
-        real = nuclei_in_channel(plane, PROTEIN_MPP)
+        real = Cells.at(nuclei_in_channel(plane, PROTEIN_MPP)).completed()
         source = "the nuclear channel"
     else:
         real = virtual
@@ -79,14 +82,13 @@ def _read_truth(pair: Pair, markers: Sequence[Marker], nuclear: Sequence[str] | 
     return Truth(pair, images, real, virtual, labels, source)
 
 
-def _virtual_cells(pair: Pair, images: PairImages) -> Points:
+def _virtual_cells(pair: Pair, images: PairImages) -> Cells:
     """The nuclei of the H&E that lie inside the protein image."""
     he = images.scanned
     path = pair.file("nuclei")
-    centres_um = read_centres(path, he.extent, he.mpp) if path else nuclei_in_he(he)
+    cells = read_cells(path, he.extent, he.mpp).completed() if path else Cells.around(outlines_in_he(he))
     _, height, width = images.protein.shape
-    inside = (centres_um < np.array([width, height]) * PROTEIN_MPP).all(axis=1)
-    return np.asarray(centres_um[inside])
+    return cells.where(((cells.centres >= 0) & (cells.centres < np.array([width, height]) * PROTEIN_MPP)).all(axis=1))
 
 
 def _labels(pair: Pair, images: PairImages) -> Labels | None:

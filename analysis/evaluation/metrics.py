@@ -115,15 +115,17 @@ class ScoreSums:
 def sums_of(truth: Truth, predicted: Planes, thresholds: Thresholds, scales: int, spread: Spread) -> ScoreSums:
     """What one region adds. `scales` is the number of scales of MS-SSIM."""
     true = truth.images.protein
-    virtual_cells = truth.over_virtual_cells(predicted)
-    # Co-expression is over discs on both sides, even where the real cells have masks.
-    real_discs = disc_means(true, truth.real, PROTEIN_MPP)
+    # The paper's co-expression is over discs.
+    virtual_discs = disc_means(predicted, truth.virtual.centres, PROTEIN_MPP)
+    real_discs = disc_means(true, truth.real.centres, PROTEIN_MPP)
+    virtual_cells = np.where(thresholds.virtual_on_discs, virtual_discs, truth.over_virtual_cells(predicted))
+    real_cells = np.where(thresholds.real_on_discs & (truth.labels is None), real_discs, truth.means)
     return ScoreSums(
         pixels=PixelSums.of(predicted, true),
         ms_ssim=MeanSums.of(_similarities(predicted, true, scales, spread)),
-        cells=CellHistograms.of(truth.over_real_cells(predicted), truth.means, thresholds.real),
-        densities=_densities(truth, virtual_cells, thresholds),
-        coexpression=CoexpressionSums.of(virtual_cells, real_discs),
+        cells=CellHistograms.of(truth.over_real_cells(predicted), real_cells, thresholds.real),
+        densities=_densities(real_cells, virtual_cells, thresholds, truth.area_mm2),
+        coexpression=CoexpressionSums.of(virtual_discs, real_discs),
     )
 
 
@@ -154,10 +156,10 @@ def _similarities(predicted: Planes, true: Planes, scales: int, spread: Spread) 
     return np.array(spread(lambda marker: ms_ssim(predicted[marker], true[marker], scales), markers))
 
 
-def _densities(truth: Truth, virtual_cells: Means, thresholds: Thresholds) -> PixelSums:
+def _densities(real_cells: Means, virtual_cells: Means, thresholds: Thresholds, mm2: float) -> PixelSums:
     """The region does not count for a marker that has no threshold."""
-    virtual_per_mm2 = (virtual_cells > thresholds.virtual).sum(axis=0) / truth.area_mm2
-    real_per_mm2 = (truth.means > thresholds.real).sum(axis=0) / truth.area_mm2
+    virtual_per_mm2 = (virtual_cells > thresholds.virtual).sum(axis=0) / mm2
+    real_per_mm2 = (real_cells > thresholds.real).sum(axis=0) / mm2
     has_threshold = ~np.isnan(thresholds.virtual)
     return scaled(PixelSums.of(virtual_per_mm2, real_per_mm2), has_threshold)
 

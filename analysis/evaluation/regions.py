@@ -14,11 +14,11 @@ from multivstain.analysis.evaluation.metrics import ScoreSums, sums_of
 from multivstain.analysis.evaluation.thresholds import Thresholds
 from multivstain.analysis.predictors import Stainer
 from multivstain.pairs import Pair
-from multivstain.slides.pair_images import Planes
+from multivstain.slides.pair_images import PROTEIN_MPP, Planes
 from multivstain.slides.raster import Rgb
 from multivstain.workers import Spread
 
-_THUMBNAIL_SIDE = 256
+_THUMBNAIL_SIDE = 240
 
 # From markers × height × width to markers × tiles × features.
 FeaturesOf = Callable[[Planes], NDArray[np.float32]]
@@ -31,6 +31,7 @@ class Thumbnails:
     he: Rgb
     true: NDArray[np.uint8]
     predicted: dict[str, NDArray[np.uint8]]
+    width_um: float
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def _features(truth: Truth, stains: Mapping[str, Planes], features_of: FeaturesO
 
 def _thumbnails(truth: Truth, stains: Mapping[str, Planes]) -> Thumbnails:
     shape = truth.images.protein.shape[1:]
-    zoom = min(1, _THUMBNAIL_SIDE / max(shape))
+    zoom = _THUMBNAIL_SIDE / max(shape)
     height, width = (max(1, round(zoom * side)) for side in shape)
 
     def small(image: NDArray[Any]) -> NDArray[np.uint8]:
@@ -94,4 +95,5 @@ def _thumbnails(truth: Truth, stains: Mapping[str, Planes]) -> Thumbnails:
         he=small(truth.images.he),
         true=small_planes(truth.images.protein),
         predicted={name: small_planes(stain) for name, stain in stains.items()},
+        width_um=shape[1] * PROTEIN_MPP,
     )

@@ -7,6 +7,7 @@ from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from multivstain import __version__
 from multivstain.analysis.evaluation.intervals import ALL, MEAN, Figures
@@ -14,8 +15,10 @@ from multivstain.analysis.evaluation.leaks import SlideScore
 from multivstain.analysis.evaluation.pair_scores import PairScores
 from multivstain.analysis.evaluation.plots import plots_of
 from multivstain.analysis.evaluation.regions import ScoredRegion
-from multivstain.analysis.pages import as_address, render
+from multivstain.analysis.pages import Picture, render
+from multivstain.analysis.pictures.view import View
 from multivstain.analysis.predictors import BLANK, COLOUR
+from multivstain.analysis.standing import standing_of
 
 _TITLES = {
     "ms_ssim": "MS-SSIM ↑",
@@ -36,9 +39,10 @@ _TITLES = {
 # The formats of the figures that do not have three decimals.
 _FORMATS = {"psnr": ".1f", "fid": ".1f", "density_bias": "+.0%", "coexpression_pairs_left_out": ".0f"}
 _UNDEFINED = "—"
-# A row is shaded if its leak is above the first, or if its r beats the colour baseline's by no more than the second.
+# A row is shaded if its leak is above this.
 _MOST_LEAK = 0.1
-_LEAST_GAIN = 0.05
+# A region shows a marker if its mean there is at least this share of its mean over all regions.
+_SHOWN_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ def write_page(
     for marker in markers:
         for name, of_stainer in figures.items():
             cells = [_cell(of_stainer, marker, metric) for metric in marker_metrics]
-            is_doubted = name in models_on_pairs and _follows_the_dye(marker, of_stainer, figures[COLOUR])
+            is_doubted = name in models_on_pairs and _is_doubted(marker, of_stainer, figures[COLOUR])
             by_marker.append(_Row([marker, name], cells, is_doubted))
     by_group = []
     for (column, group), of_group in on_pairs.groups.items():
@@ -91,7 +95,7 @@ def write_page(
         by_marker=by_marker,
         by_group=by_group,
         plots=plots_of(markers, regions) if regions else {},
-        examples={name: _examples(name, regions) for name in models_on_pairs},
+        examples={name: _examples(name, regions, markers) for name in models_on_pairs},
         slides=[_slide(name, score) for name, scores in on_slides.items() for score in scores],
     )
 
@@ -100,9 +104,9 @@ def _is_of_whole_panel(metric: str) -> bool:
     return metric.startswith("coexpression")
 
 
-def _follows_the_dye(marker: str, model: Figures, colour: Figures) -> bool:
-    key = marker, "pearson"
-    return model.get(key, 0) <= colour.get(key, 0) + _LEAST_GAIN
+def _is_doubted(marker: str, model: Figures, colour: Figures) -> bool:
+    known = {metric: {marker: value} for (name, metric), value in model.items() if name == marker}
+    return standing_of(marker, known | {"colour_pearson": {marker: colour.get((marker, "pearson"), 0)}}).is_doubted
 
 
 def _overall_rows(labels: Sequence[str], figures: Mapping[str, Figures], metrics: Sequence[str]) -> list[_Row]:
@@ -133,38 +137,50 @@ def _slide(name: str, score: SlideScore) -> dict[str, object]:
         is_blank = math.isnan(leak.share)
         cells = [f"{leak.absent:.3f}", f"{leak.present:.3f}", _UNDEFINED if is_blank else f"{leak.share:.2f}"]
         rows.append(_Row([leak.marker, leak.kind], cells, is_doubted=is_blank or leak.share > _MOST_LEAK))
-    pictures = {"H&E": as_address(score.pictures.he, "jpeg")}
-    for marker, plane in score.pictures.planes.items():
-        pictures[marker] = as_address(plane)
-    return {
-        "model": name,
-        "name": score.slide.he.name,
-        "rows": rows,
-        "pictures": pictures,
-        "width_um": score.pictures.width_um,
-    }
+    images = {"H&E": score.pictures.he, **score.pictures.planes}
+    pictures = [_picture(title, image, score.pictures.width_um) for title, image in images.items()]
+    return {"model": name, "name": score.slide.he.name, "rows": rows, "pictures": pictures}
 
 
-def _examples(name: str, regions: Sequence[ScoredRegion]) -> list[dict[str, object]]:
-    """Ranked by r, as a mean over the markers that vary in the region. A marker that the model misses counts 0."""
-    candidates = []
-    for region in regions:
-        pixels = region.sums[name].pixels
-        if pixels.true_varies.any():
-            score = np.nan_to_num(pixels.pearson)[pixels.true_varies].mean()
-            candidates.append((score, region))
+def _picture(title: str, image: NDArray[np.uint8], width_um: float, remark: str = "") -> Picture:
+    height, width = image.shape[:2]
+    return Picture.of(title, image, View(0, 0, width_um / width, width, height), [(remark, "")] if remark else [])
+
+
+def _examples(name: str, regions: Sequence[ScoredRegion], markers: Sequence[str]) -> list[dict[str, object]]:
+    """Ranked by r, as a mean over the markers that vary in the region. A marker that the model misses counts 0.
+
+    An empty region is easy to predict, so the examples come from those that show the most markers.
+    """
+    sums = [region.sums[name].pixels for region in regions]
+    amounts = np.array([pixels.true / pixels.count for pixels in sums])
+    shown = (amounts >= _SHOWN_SHARE * amounts.mean(axis=0)).sum(axis=1)
+    least_shown = np.quantile(shown, 0.75, method="lower")
+    candidates = [
+        (np.nan_to_num(pixels.pearson)[pixels.true_varies].mean(), region)
+        for region, pixels, count in zip(regions, sums, shown, strict=True)
+        if pixels.true_varies.any() and count >= least_shown
+    ]
     if not candidates:
         return []
     ranked = sorted(candidates, key=itemgetter(0))
     chosen = {"Best": ranked[-1], "Median": ranked[len(ranked) // 2], "Worst": ranked[0]}
-    return [
-        {
-            "rank": rank,
-            "line": region.pair.row.line if region.pair.row else "",
-            "score": score,
-            "he": as_address(region.thumbnails.he),
-            "true": list(map(as_address, region.thumbnails.true)),
-            "predicted": list(map(as_address, region.thumbnails.predicted[name])),
-        }
-        for rank, (score, region) in chosen.items()
-    ]
+    return [_example(rank, score, region, name, markers) for rank, (score, region) in chosen.items()]
+
+
+def _example(rank: str, score: float, region: ScoredRegion, name: str, markers: Sequence[str]) -> dict[str, object]:
+    small = region.thumbnails
+    pearson = region.sums[name].pixels.pearson
+    pairs = []
+    for marker, true, predicted, r in zip(markers, small.true, small.predicted[name], pearson, strict=True):
+        remark = "" if np.isnan(r) else f"r {r:.2f}"
+        real = _picture(f"{marker}, real", true, small.width_um)
+        pairs.append([real, _picture(f"{marker}, predicted", predicted, small.width_um, remark)])
+    return {
+        "rank": rank,
+        "file": region.pair.he.name,
+        "line": region.pair.row.line if region.pair.row else "",
+        "score": score,
+        "he": _picture("H&E", small.he, small.width_um),
+        "pairs": pairs,
+    }

@@ -7,9 +7,9 @@ import numpy as np
 
 from multivstain.analysis.evaluation.fold import Fold
 from multivstain.analysis.evaluation.intervals import Figures
-from multivstain.analysis.evaluation.thresholds import REAL_THRESHOLD, THRESHOLD, Thresholds
+from multivstain.analysis.evaluation.thresholds import Thresholds
 from multivstain.analysis.predictors import COLOUR, ModelStainer, rescaled
-from multivstain.card import Appearance, Card, Marker
+from multivstain.card import ON_OUTLINES, REAL_THRESHOLD, THRESHOLD, Appearance, Card, Marker
 from multivstain.markers import position_of
 from multivstain.runtime.model_file import store_validation
 from multivstain.slides.checks.trust import features_of_region, fit_appearance
@@ -92,6 +92,8 @@ def _thresholds_for(stainer: ModelStainer, thresholds: Thresholds, markers: Sequ
             if not np.isnan(value):
                 own = stainer.model.card.markers[stainer.row_of(marker)]
                 validation.setdefault(metric, {})[own.name] = float(rescaled(np.array(value), marker, own))
+    if THRESHOLD in validation:
+        validation[ON_OUTLINES] = dict.fromkeys(validation[THRESHOLD], 1.0)
     return validation
 
 

@@ -11,19 +11,21 @@ from multivstain.analysis.evaluation.fold import LEAST_FITTING_PATIENTS, Fold
 from multivstain.analysis.evaluation.ground_truth import read_truths
 from multivstain.analysis.pixels import Floats
 from multivstain.analysis.predictors import ModelStainer, Stainer, rescaled
-from multivstain.card import Marker
-
-# Their names among the metrics of a card.
-THRESHOLD = "threshold"
-REAL_THRESHOLD = "real_threshold"
+from multivstain.card import ON_OUTLINES, REAL_THRESHOLD, THRESHOLD, Marker
+from multivstain.slides.tissue.flags import Flags
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """For each marker, the cell mean above which a real and a virtual cell is positive. NaN is unknown."""
+    """For each marker, the cell mean above which a real and a virtual cell is positive. NaN is unknown.
+
+    Those of a card may be `on_discs`, and are then applied to discs.
+    """
 
     real: Floats
     virtual: Floats
+    real_on_discs: Flags | bool = False
+    virtual_on_discs: Flags | bool = False
 
 
 def fit_thresholds(
@@ -59,7 +61,9 @@ def thresholds_in_cards(
 ) -> dict[str, Thresholds]:
     """The real cells are the same for all, so the first card that can say which are positive decides."""
     of_real = np.full(len(markers), np.nan)
+    real_on_discs = np.zeros(len(markers), bool)
     for stainer in stainers.values():
+        real_on_discs = np.where(np.isnan(of_real), _on_discs(stainer, markers), real_on_discs)
         of_real = np.where(np.isnan(of_real), _in_card(stainer, REAL_THRESHOLD, markers), of_real)
     unknown = np.isnan(of_real)
     if unknown.all():
@@ -70,7 +74,12 @@ def thresholds_in_cards(
     else:
         notes.append("There are no validation pairs, so the thresholds are those in the model's card.")
     return {
-        name: Thresholds(real=of_real, virtual=np.where(unknown, np.nan, _in_card(stainer, THRESHOLD, markers)))
+        name: Thresholds(
+            real=of_real,
+            virtual=np.where(unknown, np.nan, _in_card(stainer, THRESHOLD, markers)),
+            real_on_discs=real_on_discs,
+            virtual_on_discs=_on_discs(stainer, markers),
+        )
         for name, stainer in stainers.items()
     }
 
@@ -89,6 +98,10 @@ def _matching(of_real: Floats, real: Means, virtual: Means) -> Thresholds:
             positive_share = (true > of_real[marker]).sum() / len(predicted)
             of_virtual[marker] = np.quantile(predicted, max(0, 1 - positive_share))
     return Thresholds(real=of_real, virtual=of_virtual)
+
+
+def _on_discs(stainer: Stainer, markers: Sequence[Marker]) -> Flags:
+    return np.isnan(_in_card(stainer, ON_OUTLINES, markers))
 
 
 def _in_card(stainer: Stainer, metric: str, markers: Sequence[Marker]) -> Floats:

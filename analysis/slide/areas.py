@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from multivstain.analysis.cells.nuclei import Points
+from multivstain.analysis.cells.stars import Points
 from multivstain.geometry import Rect
 from multivstain.slides.output.mask import MASK_SQUARE
 from multivstain.slides.output.metadata import Metadata
@@ -16,6 +16,9 @@ from multivstain.slides.tissue.flags import Flags, without_islands
 
 COMPARTMENTS = ("tumour", "margin", "stroma")
 TUMOUR, MARGIN, STROMA = range(3)
+
+# One line of a table, by column.
+Line = dict[str, str | int | float | None]
 
 _FINEST_UM = 4
 _MOST_SQUARES = 40e6
@@ -61,8 +64,15 @@ class Grid:
         """The squares that are at most that far from a flagged one."""
         if not flags.any():
             return flags.copy()
-        distances = cv2.distanceTransform((~flags).view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
-        return np.asarray(distances <= um / self.side_um)
+        return np.asarray(self.distances_um(flags) <= um)
+
+    def distances_um(self, flags: Flags) -> NDArray[np.float32]:
+        """From each square to the nearest flagged one."""
+        distances = np.asarray(
+            cv2.distanceTransform((~flags).view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE), np.float32
+        )
+        distances *= self.side_um
+        return distances
 
 
 def on_grid(grid: Grid, stain: Metadata, flags: Flags, side_px: float) -> Flags:

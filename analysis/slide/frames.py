@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import shapely
 
-from multivstain.analysis.cells.nuclei import Points
+from multivstain.analysis.cells.stars import Points
 from multivstain.errors import MvsError
 from multivstain.slides.output.metadata import Metadata
 from multivstain.slides.regions.annotations import Annotation, joined

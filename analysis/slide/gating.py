@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,8 +11,10 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
+from multivstain.card import ON_OUTLINES, THRESHOLD
 from multivstain.errors import MvsError
 from multivstain.markers import lineage_of, position_of
+from multivstain.slides.output.metadata import Provenance
 from multivstain.toml import as_struct, plain_keys, read_toml
 
 OTHER = "other"
@@ -24,6 +26,10 @@ Names = tuple[str, ...]
 # People copy a threshold to two decimals.
 _SAME_THRESHOLD = 0.005
 _SPELLINGS_OF_TUMOUR = (TUMOUR, "tumor")
+# No panel is made for every kind of cell, so it is no news that one lacks the markers of other types than these.
+_EXPECTED_TYPES = ("T", "CD8 T", "other T", "B")
+# Where a marker is a probability and has no threshold, a cell is positive if that is more likely than not.
+_EVEN_CHANCE = 0.5
 _DEFAULTS = Path(__file__).parent / "gates"
 
 
@@ -63,6 +69,7 @@ class Criteria(Struct, frozen=True, forbid_unknown_fields=True):
     margin_um: Annotated[float, Meta(gt=0, le=5000)] = 500
     hot_per_mm2: Annotated[float, Meta(gt=0, le=1e5)] = 200
     excluded_per_mm2: Annotated[float, Meta(gt=0, le=1e5)] = 300
+    aggregate_per_mm2: Annotated[float, Meta(gt=0, le=1e5)] = 5000
 
 
 class _File(Struct, forbid_unknown_fields=True):
@@ -73,13 +80,17 @@ class _File(Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Gates:
-    """Markers are spelt as in the stain. `given` names the thresholds and criteria that the user set."""
+    """Markers are spelt as in the stain. `given` names the thresholds and criteria that the user set.
+
+    `written` is what the user's file holds.
+    """
 
     rules: dict[str, Rule]
     thresholds: dict[str, float]
     criteria: Criteria
     given: Names
     notes: list[str]
+    written: dict[str, Any] = field(default_factory=dict)
 
     @property
     def types(self) -> list[str]:
@@ -111,6 +122,12 @@ class Gates:
             if first in codes or second in codes:
                 possible.append(self.types.index(name))
         return sure, possible
+
+    @property
+    def lymphocytes(self) -> list[int]:
+        """The codes of T and B cells, with those that may be either."""
+        of_lineage = [name for name, rule in self.rules.items() if rule.lineages]
+        return self.sure_and_possible([*of_lineage, *self.criteria.t_cells])[0]
 
     def markers_of(self, names: Sequence[str]) -> list[str]:
         """The markers that the rules of these types use, each once."""
@@ -158,14 +175,30 @@ class Gates:
         return bool(one.lineages and other.lineages) and one.lineages.isdisjoint(other.lineages)
 
 
+def model_thresholds(provenance: Provenance) -> dict[str, float]:
+    even = {marker.name: _EVEN_CHANCE for marker in provenance.markers if marker.unit == "probability"}
+    return even | provenance.validation.get(THRESHOLD, {})
+
+
+def fitted_on_discs(provenance: Provenance, gates: Gates) -> list[str]:
+    """The markers whose thresholds are the model's, and were fitted before cells had outlines."""
+    fitted = provenance.validation.get(THRESHOLD, {})
+    on_outlines = provenance.validation.get(ON_OUTLINES, {})
+    return [name for name in gates.thresholds if name in fitted and name not in (*on_outlines, *gates.given)]
+
+
 def read_gates(path: Path | None, markers: Sequence[str], fitted: Mapping[str, float]) -> Gates:
-    """Each table of the user's file replaces or adds to the defaults. `fitted` has the card's thresholds."""
-    source = str(path)
+    values = read_toml(path) if path else {}
+    if path and not any(values.values()):
+        raise MvsError(f"{path} sets nothing.\nAdd [thresholds], [types] or [phenotype].")
+    return gates_from(values, str(path), markers, fitted)
+
+
+def gates_from(values: dict[str, Any], source: str, markers: Sequence[str], fitted: Mapping[str, float]) -> Gates:
+    """Each table of the user's `values` replaces or adds to the defaults. `fitted` has the card's thresholds."""
     default_name = "cd8.toml" if _has_marker("CD8a", markers) else "cd3.toml"
     default = as_struct(read_toml(_DEFAULTS / default_name), _File, source="")
-    own = as_struct(read_toml(path), _File, source=source) if path else _File()
-    if path and own == _File():
-        raise MvsError(f"{path} sets nothing.\nAdd [thresholds], [types] or [phenotype].")
+    own = as_struct(values, _File, source=source)
 
     given = {_as_in_stain(name, markers, source): value for name, value in own.thresholds.items()}
     thresholds = {name: fitted[name] for name in markers if name in fitted} | given
@@ -179,12 +212,12 @@ def read_gates(path: Path | None, markers: Sequence[str], fitted: Mapping[str, f
         rules, notes = _default_rules(default, markers, thresholds)
     settings = _phenotype_settings(own, source)
     criteria = as_struct(default.phenotype | settings, Criteria, source=source)
-    gates = Gates(rules, thresholds, criteria, (*changed, *settings), notes)
+    gates = Gates(rules, thresholds, criteria, (*changed, *settings), notes, values)
 
     excluded = [name for rule in rules.values() for name in rule.excludes]
     for name in (*settings.get("t_cells", ()), *settings.get("tumour", ()), *excluded):
         if not gates.codes_of([name]):
-            raise MvsError(f"{path} names the type {name}, and has no rule for it.\nChoose from {', '.join(rules)}.")
+            raise MvsError(f"{source} names the type {name}, and has no rule for it.\nChoose from {', '.join(rules)}.")
     return gates
 
 
@@ -244,8 +277,8 @@ def _default_rules(
     notes = []
     for name, fields in file.types.items():
         rule = _as_rule(name, fields, source="")
-        # A panel is made for one kind of tumour, so it is no news that it lacks all markers of another.
-        is_expected = name not in (TUMOUR, EPITHELIAL) or any(_has_marker(each, markers) for each in rule.markers)
+        in_panel = [each for each in rule.markers if _has_marker(each, markers)]
+        is_expected = name in _EXPECTED_TYPES or _usable(rule, in_panel)
         if usable := _usable(rule, list(thresholds)):
             rules[name] = usable
         elif is_expected:

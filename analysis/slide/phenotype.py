@@ -14,7 +14,7 @@ NO_CALL = "no call"
 LEAST_MM2 = 0.05
 # A model whose positive cells are this many times too many or too few would move slides across the thresholds.
 _MOST_BIAS_FACTOR = 2
-_MOST_UNLIKE_SHARE = 0.25
+MOST_UNLIKE_SHARE = 0.25
 _OWN_THRESHOLDS = "set your own thresholds with --gates"
 _FINE_TUNE = "Leave out what is not tissue with the class Ignore, or fine-tune on this lab's pairs (mvs-train --init)."
 
@@ -127,8 +127,8 @@ def _by_densities(tumour: Compartment, around: Sequence[Compartment], criteria: 
     everything = [tumour, *around]
     if not tumour.is_telling:
         reason = (
-            f"There is less than {LEAST_MM2} mm² of tumour with cells. Outline it in QuPath with the class Tumor, "
-            "export that as GeoJSON, and pass it with --annotations."
+            f"There is less than {LEAST_MM2} mm² of tumour with cells. Draw it in mvs-view. Or outline it in QuPath with "
+            "the class Tumor, export that as GeoJSON, and pass it with --annotations."
         )
         return Call(NO_CALL, reason, around)
     if tumour.t_per_mm2 is None or tumour.t_per_mm2_most is None:
@@ -161,6 +161,6 @@ def _unsure(part: Compartment, limit: float) -> str:
 def _distrust_of(part: Compartment) -> str | None:
     if part.unlike_share is None:
         return f"The {part.name} is too sparse to be compared with the training data."
-    if part.unlike_share > _MOST_UNLIKE_SHARE:
+    if part.unlike_share > MOST_UNLIKE_SHARE:
         return f"{part.unlike_share:.0%} of the {part.name} is unlike the training data."
     return None

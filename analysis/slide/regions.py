@@ -1,4 +1,4 @@
-"""The whole slide and each named annotation: their compartments, densities and phenotype."""
+"""The whole slide, each named annotation and each lymphoid aggregate: their compartments, densities and phenotype."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,18 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from multivstain.analysis.cells.nuclei import Points
+from multivstain.analysis.cells.stars import Points
 from multivstain.analysis.slide import areas
-from multivstain.analysis.slide.areas import COMPARTMENTS, Grid, compartments, tumour_around
+from multivstain.analysis.slide.aggregates import aggregates_among
+from multivstain.analysis.slide.areas import COMPARTMENTS, Grid, Line, compartments, tumour_around
+from multivstain.analysis.slide.edge import Edge, across_edge
 from multivstain.analysis.slide.gating import Gates
-from multivstain.analysis.slide.he_pass import HePass
 from multivstain.analysis.slide.phenotype import Compartment, call
+from multivstain.analysis.slide.trust_map import UNLIKE, TrustMap
 from multivstain.geometry import Rect
 from multivstain.slides.regions.annotations import IGNORE, TUMOUR, Annotation
 from multivstain.slides.regions.outline import Outline
 from multivstain.slides.tissue.flags import Flags
 
 WHOLE = "whole slide"
+AGGREGATE = "lymphoid aggregate"
 
 # The column for each field of `Compartment`. The compartment's name fills the gap.
 _COLUMNS = {
@@ -29,7 +32,19 @@ _COLUMNS = {
     "mm2": "{}_mm2",
 }
 
-Line = dict[str, str | int | float | None]
+
+def figures_by_type(counts: NDArray[np.int64], mm2: Sequence[float], types: Sequence[str]) -> Line:
+    """Densities and counts, in all and in each compartment. `counts` is compartments × types."""
+    parts = {"": (counts.sum(axis=0), sum(mm2))}
+    parts |= {f"_{name}": part for name, part in zip(COMPARTMENTS, zip(counts, mm2, strict=True), strict=True)}
+    densities: Line = {}
+    numbers: Line = {}
+    for ending, (of_types, area) in parts.items():
+        for name, count in zip(types, of_types.tolist(), strict=True):
+            densities[f"per_mm2_{name}{ending}"] = count / area if area else None
+            numbers[f"cells_{name}{ending}"] = count
+    in_compartments = zip(COMPARTMENTS, counts.sum(axis=1).tolist(), strict=True)
+    return numbers | densities | {f"all_cells_{name}": count for name, count in in_compartments}
 
 
 def density_in_words(line: Line, compartment: str) -> str:
@@ -42,19 +57,25 @@ def density_in_words(line: Line, compartment: str) -> str:
 
 @dataclass(frozen=True)
 class Regions:
-    """`lines` has the whole slide's first. By cell: its compartment, and its index among `lines`."""
+    """`lines` has the whole slide's first. `squares` is 0 where nothing counts, and else 1 more than the compartment.
+
+    By cell: its compartment, and the indices among `lines` of its annotation and its aggregate, or 0.
+    """
 
     lines: list[Line]
-    tumour: Flags
+    squares: NDArray[np.uint8]
+    aggregates: list[Annotation]
+    edge: Edge
     compartment: NDArray[np.uint8]
     region: NDArray[np.int32]
+    aggregate: NDArray[np.int32]
 
 
 class CellMap:
     """A slide's typed cells on its `counted` squares, from which any region can be summed up. Annotations are in µm."""
 
     def __init__(
-        self, grid: Grid, counted: Flags, centres: Points, types: NDArray[np.int16], gates: Gates, he_pass: HePass
+        self, grid: Grid, counted: Flags, centres: Points, types: NDArray[np.int16], gates: Gates, trust: TrustMap
     ) -> None:
         self._grid = grid
         self._counted = counted
@@ -62,7 +83,7 @@ class CellMap:
         self._types = types
         self._gates = gates
         self._rows, self._columns = grid.squares_of(centres)
-        self._he_pass = he_pass
+        self._trust = trust
         self._t_codes, self._possible_t_codes = gates.sure_and_possible(gates.criteria.t_cells)
 
     def regions(self, annotations: Sequence[Annotation], outlined: Outline | None, doubts: Sequence[str]) -> Regions:
@@ -70,22 +91,45 @@ class CellMap:
         tumour, in_tumour = self._tumour(outlined)
         source = "annotation" if outlined else "markers"
         all_cells = np.arange(len(self._centres))
-        whole, compartment = self._line(self._grid.extent, self._counted, tumour, all_cells, in_tumour, doubts)
-        lines = [{"region": WHOLE, "tumour_from": source} | whole]
+        gates = self._gates
+        margin_um = gates.criteria.margin_um
+        codes = compartments(self._grid, tumour, margin_um)
+        whole, compartment = self._line(self._grid.extent, self._counted, codes, all_cells, in_tumour, doubts)
+        lines = [{"region": WHOLE, "kind": "slide", "tumour_from": source} | whole]
+
+        named = [each for each in annotations if each.name and each.kind != IGNORE]
+        shapes = aggregates_among(
+            self._centres[np.isin(self._types, gates.lymphocytes)], gates.criteria.aggregate_per_mm2
+        )
+        found = [Annotation(f"{AGGREGATE} {number}", AGGREGATE, shape) for number, shape in enumerate(shapes, 1)]
+        names = iter(_distinct_names([*named, *found]))
 
         # A cell's region is the smallest that holds it.
         region = np.zeros(len(all_cells), np.int32)
         smallest_um2 = np.full(len(all_cells), np.inf)
-        named = [each for each in annotations if each.name and each.kind != IGNORE]
-        for annotation, name in zip(named, _distinct_names(named), strict=True):
-            rect, inside, cells = self._extent_of(annotation, tumour, in_tumour)
-            area = inside & self._counted[rect.slices]
-            line, _ = self._line(rect, area, area & tumour[rect.slices], cells, in_tumour[cells], doubts)
+        for annotation in named:
+            rect, area, cells = self._extent_of(annotation, tumour, in_tumour)
+            # Only a region's own tumour has a margin in it, so that of one TMA core never reaches the next.
+            own_codes = compartments(self._grid, area & tumour[rect.slices], margin_um)
+            line, _ = self._line(rect, area, own_codes, cells, in_tumour[cells], doubts)
             claimed = cells[smallest_um2[cells] > annotation.shape.area]
             region[claimed] = len(lines)
             smallest_um2[claimed] = annotation.shape.area
-            lines.append({"region": name, "tumour_from": source} | line)
-        return Regions(lines, tumour, compartment, region)
+            lines.append({"region": next(names), "kind": "annotation", "tumour_from": source} | line)
+
+        aggregate = np.zeros(len(all_cells), np.int32)
+        for annotation in found:
+            rect, area, cells = self._extent_of(annotation, tumour, in_tumour)
+            line, _ = self._line(rect, area, codes[rect.slices], cells, in_tumour[cells], doubts)
+            aggregate[cells] = len(lines)
+            no_call: Line = {"phenotype": None, "reason": None}
+            lines.append({"region": next(names), "kind": AGGREGATE, "tumour_from": source} | line | no_call)
+        lines[0]["lymphoid_aggregates"] = len(found)
+
+        edge = across_edge(
+            self._grid, self._counted, tumour, self._centres, in_tumour, self._types, gates.types, margin_um
+        )
+        return Regions(lines, (codes + 1) * self._counted, found, edge, compartment, region, aggregate)
 
     def _tumour(self, outlined: Outline | None) -> tuple[Flags, Flags]:
         """Which counted squares are tumour, and which cells lie in it."""
@@ -103,7 +147,7 @@ class CellMap:
     def _extent_of(
         self, annotation: Annotation, tumour: Flags, in_tumour: Flags
     ) -> tuple[Rect, Flags, NDArray[np.intp]]:
-        """Its squares and its cells. A named tumour brings its margin along, without which it could have no call."""
+        """Its counted squares and its cells. A named tumour brings its margin along, or it could have no call."""
         grid = self._grid
         outline = Outline(annotation.shape)
         margin_um = self._gates.criteria.margin_um if annotation.kind == TUMOUR else 0
@@ -122,26 +166,28 @@ class CellMap:
             reached = grid.within(inside, margin_um)
             held |= reached[rows[near] - rect.top, columns[near] - rect.left] & ~in_tumour[near]
             inside |= reached & ~tumour[rect.slices]
-        return rect, inside, near[held]
+        return rect, inside & self._counted[rect.slices], near[held]
 
     def _line(
-        self, rect: Rect, area: Flags, tumour: Flags, cells: NDArray[np.intp], in_tumour: Flags, doubts: Sequence[str]
+        self,
+        rect: Rect,
+        area: Flags,
+        codes: NDArray[np.uint8],
+        cells: NDArray[np.intp],
+        in_tumour: Flags,
+        doubts: Sequence[str],
     ) -> tuple[Line, NDArray[np.uint8]]:
-        """A region's line, and the compartment of each of its `cells`. `area` and `tumour` are flags over `rect`.
-
-        Only a region's own tumour has a margin in it, so that of one TMA core never reaches the next.
-        """
+        """Its line, and the compartment of each of its `cells`. `area` and the compartments' `codes` cover `rect`."""
         grid = self._grid
         gates = self._gates
         types = self._types[cells]
-        codes = compartments(grid, tumour, gates.criteria.margin_um)
         # Whether a cell is in the tumour is known more exactly than its square can tell.
         of_cell = codes[self._rows[cells] - rect.top, self._columns[cells] - rect.left].clip(min=areas.MARGIN)
         of_cell[in_tumour] = areas.TUMOUR
         x_um, y_um = grid.middles()
-        unlikeness = self._he_pass.unlikeness_at(x_um[rect.slices[1]], y_um[rect.slices[0]])
+        unlikeness = self._trust.at(x_um[rect.slices[1]], y_um[rect.slices[0]])
         judged = area & ~np.isnan(unlikeness)
-        unlike = area & (unlikeness > 1)
+        unlike = area & (unlikeness > UNLIKE)
         is_t = np.isin(types, self._t_codes)
         may_be_t = np.isin(types, self._possible_t_codes)
 
@@ -160,13 +206,16 @@ class CellMap:
             )
             for code, name in enumerate(COMPARTMENTS)
         ]
-        phenotype, reason = call(parts, gates.criteria, doubts, has_trust_map=self._he_pass.has_trust_map)
+        phenotype, reason = call(parts, gates.criteria, doubts, has_trust_map=self._trust.exists)
         line: Line = {"phenotype": phenotype}
         for field, title in _COLUMNS.items():
             line |= {title.format(part.name): getattr(part, field) for part in parts}
-        counts = np.bincount(types, minlength=len(gates.types)).tolist()
         line |= {"unlike_share": unlike_share(True), "reason": reason, "cells": len(cells)}
-        line |= {f"cells_{name}": count for name, count in zip(gates.types, counts, strict=True)}
+        type_count = len(gates.types)
+        counts = np.bincount(of_cell.astype(int) * type_count + types, minlength=len(COMPARTMENTS) * type_count)
+        line |= figures_by_type(counts.reshape(-1, type_count), [part.mm2 for part in parts], gates.types)
+        line["mm2"] = sum(part.mm2 for part in parts)
+        line["mean_unlikeness"] = float(unlikeness[judged].mean()) if judged.any() else None
         return line, of_cell
 
 

@@ -2,18 +2,17 @@
 
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 from xml.etree.ElementTree import ParseError
 
-import dask.array
 import msgspec
 import numpy as np
 import tifffile
-from dask.array.core import normalize_chunks
 from isal.igzip_lib import IsalError
 from numpy.typing import NDArray
 
@@ -24,20 +23,29 @@ from multivstain.slides.output.mask import Mask
 from multivstain.slides.output.metadata import FULL_SCALE, Metadata, from_ome_xml
 from multivstain.slides.output.tiles import TILE, decode_tile, level_pages
 
+if TYPE_CHECKING:
+    import dask.array
+
 _CHUNK = 4 * TILE
 
 
 @dataclass(frozen=True)
 class Stained:
-    """`levels` are lazy arrays of markers × height × width, finest first.
+    """The file stays open until `close`, or the end of a `with` block."""
 
-    The file stays open until `close`, or the end of a `with` block.
-    """
-
-    levels: list[dask.array.Array]
     metadata: Metadata
     _tiff: tifffile.TiffFile
     _pages: list[list[tifffile.TiffPage]]
+
+    @cached_property
+    def levels(self) -> list["dask.array.Array"]:
+        """Lazy arrays of markers × height × width, finest first."""
+        return [_lazy(channels, self.metadata.dtype) for channels in zip(*self._pages, strict=True)]
+
+    @property
+    def extents(self) -> list[Rect]:
+        """Of each level."""
+        return [Rect.sized(page.imagewidth, page.imagelength) for page in self._pages[0]]
 
     @property
     def markers(self) -> list[str]:
@@ -110,20 +118,34 @@ def open_stained(path: PathLike) -> Stained:
             raise ValueError("some of its markers are missing")
         if any(len(page.databytecounts) != np.prod(page.chunked) for own in pages for page in own):
             raise ValueError("it is cut short")
-        levels = [_lazy(channels, metadata.dtype) for channels in zip(*pages, strict=True)]
+        if len(set(map(len, pages))) > 1:
+            raise ValueError("some of its levels are missing")
     except (OSError, ValueError, KeyError, IndexError, ParseError, struct.error, zlib.error) as error:
         if tiff is not None:
             tiff.close()
         raise SlideError(f"Cannot open {path}: {error}.\nGive an OME-TIFF that mvs-run wrote.") from error
-    return Stained(levels, metadata, tiff, pages)
+    return Stained(metadata, tiff, pages)
 
 
-def _lazy(channels: Sequence[tifffile.TiffPage], dtype: np.dtype[Any]) -> dask.array.Array:
+def _lazy(channels: Sequence[tifffile.TiffPage], dtype: np.dtype[Any]) -> "dask.array.Array":
+    def planes(rect: Rect, channel: int) -> NDArray[Any]:
+        return _read(channels[channel], rect)[None]
+
+    return lazy_planes(planes, (len(channels), *channels[0].shape), dtype)
+
+
+def lazy_planes(
+    planes: Callable[[Rect, int], NDArray[Any]], shape: tuple[int, ...], dtype: np.dtype[Any], together: int = 1
+) -> "dask.array.Array":
+    """An array of channels × height × width. `planes` gives a rectangle of `together` channels, from the one named."""
+    import dask.array
+    from dask.array.core import normalize_chunks
+
     def read(block_info: dict[Any, Any]) -> NDArray[Any]:
         (channel, _), (top, bottom), (left, right) = block_info[None]["array-location"]
-        return _read(channels[channel], Rect(left, top, right, bottom))[None]
+        return planes(Rect(left, top, right, bottom), channel)
 
-    chunks = normalize_chunks((1, _CHUNK, _CHUNK), (len(channels), *channels[0].shape))
+    chunks = normalize_chunks((together, _CHUNK, _CHUNK), shape)
     meta = np.empty((0, 0, 0), dtype)
     lazy: dask.array.Array = dask.array.map_blocks(read, chunks=chunks, dtype=dtype, meta=meta, name=uuid4().hex)
     return lazy

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import ijson
+import msgspec
 import numpy as np
 import shapely
 import shapely.geometry
@@ -15,6 +16,7 @@ from multivstain.errors import MvsError
 from multivstain.limits import MOST_VERTICES
 from multivstain.slides.regions.geojson import (
     CELL_TYPES,
+    PIXEL_SIZE,
     class_of,
     features_prefix,
     json_stream,
@@ -33,6 +35,7 @@ _EXPECTED = "GeoJSON"
 _TISSUES = (TUMOUR, "stroma", NECROSIS, "immune cells", "other", "normal")
 # QuPath's class for an area that merely holds others. Its asterisk keeps it out of classifiers, not out of analyses.
 _CONTAINER = "region"
+_QUPATH_NAMES = {TUMOUR: "Tumor", IGNORE: "Ignore*", _CONTAINER: "Region*"}
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,20 @@ def read_roi(path: Path, size_px: tuple[int, int]) -> Outline:
             "Give annotations that were drawn on this slide, in its pixels at full size."
         )
     return Outline(shapely.union_all([part for part in shapely.get_parts(area) if part.area]))
+
+
+def as_geojson(annotations_um: Sequence[Annotation], mpp: tuple[float, float]) -> bytes:
+    """For QuPath, in pixels of `mpp`. `read_annotations` gives them back with the same names and kinds."""
+    features = []
+    for each in annotations_um:
+        properties: dict[str, Any] = {"objectType": "annotation"}
+        if each.name:
+            properties["name"] = each.name
+        if each.kind:
+            properties["classification"] = {"name": _QUPATH_NAMES.get(each.kind, each.kind.capitalize())}
+        shape = shapely.transform(each.shape, lambda points: (points / mpp).round(3))
+        features.append({"type": "Feature", "geometry": shapely.geometry.mapping(shape), "properties": properties})
+    return msgspec.json.encode({"type": "FeatureCollection", PIXEL_SIZE: mpp, "features": features})
 
 
 def joined(annotations: Iterable[Annotation]) -> BaseGeometry:

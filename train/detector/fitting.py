@@ -14,6 +14,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from multivstain.analysis.cells import maps
 from multivstain.analysis.cells.stars import Stars
+from multivstain.geometry import Rect
 from multivstain.progress import Progress
 from multivstain.slides.raster import Rgb
 from multivstain.train.detector.batches import CROP, Batch, Source, random_batch
@@ -113,7 +114,9 @@ def found_by(network: Residual, rgb: Rgb, threshold: float) -> tuple[Stars, Plan
         turned = network(image.flip(2, 3))[0, maps.SCORE].float()
     output[maps.SCORE] = (output[maps.SCORE] + turned.flip(0, 1)) / 2
     inside = output[:, margin // 2 : (margin + height) // 2, margin // 2 : (margin + width) // 2].cpu().numpy()
-    return maps.nuclei_in_maps(inside - maps.LEAST[:, None, None], (1, 1), full=maps.SPAN, threshold=threshold)
+    values = inside - maps.LEAST[:, None, None]
+    rect = Rect.sized(*values.shape[:0:-1])
+    return maps.nuclei_among([maps.candidates_in(values, rect, (1, 1), full=maps.SPAN, threshold=threshold)])
 
 
 def labelled_by(teacher: Residual, field: Field) -> Field:

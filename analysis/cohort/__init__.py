@@ -1,0 +1,1 @@
+"""Many slides: joining them, pooling them by patient, and comparing groups."""

@@ -1,1 +1,0 @@
-"""One slide's report.html."""

@@ -1,0 +1,1 @@
+"""`mvs-view`: a slide, its stain and its cells in the browser."""
