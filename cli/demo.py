@@ -1,5 +1,7 @@
 """mvs-demo."""
 
+import shlex
+import sys
 from pathlib import Path
 
 import click
@@ -15,4 +17,9 @@ def main(out: Path, overwrite: bool) -> Outcome:
     from multivstain.runtime.demo import run_demo
 
     demo = run_demo(out, overwrite=overwrite)
-    return Outcome(demo, f"Slide:   {demo.stain.slide}\nStain:   {demo.stain.output}\nPreview: {demo.preview}")
+    # The viewer lies beside this command, which need not be on the path.
+    viewer = shlex.join(
+        map(str, [Path(sys.argv[0]).with_name("mvs-view"), demo.stain.output, "--he", demo.stain.slide])
+    )
+    files = f"Slide:   {demo.stain.slide}\nStain:   {demo.stain.output}\nPreview: {demo.preview}"
+    return Outcome(demo, f"{files}\nTo open it in the viewer, run:\n  {viewer}")

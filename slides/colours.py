@@ -17,22 +17,22 @@ _DISTINCT = (
     "#A060FF",
     "#80FFA0",
 )
-_OF_TYPES = ("#30E0FF", "#FFE030", "#40E040", "#FF60FF", "#FFFFFF", "#A060FF")
+_OF_TYPES = ("#00D0FF", "#FFE030", "#20D020", "#FF60FF", "#2060FF", "#A060FF")
 
 
 def marker_colours(names: Sequence[str]) -> list[str]:
     """Blue for the first nuclear stain, as is the custom, and a different colour for each other marker."""
-    colours = [*_DISTINCT, *(_by_golden_angle(index) for index in range(len(names)))]
+    colours = [*_DISTINCT, *(by_golden_angle(index) for index in range(len(names)))]
     if (position := nuclear_position(names)) is not None:
         colours.insert(position, _BLUE)
     return colours[: len(names)]
 
 
 def type_colours(types: Sequence[str]) -> list[str]:
-    """For cell types, on black. The tumour is red, other epithelium orange, and cells of no type grey."""
+    """For cell types, on black or on H&E. The tumour is red, other epithelium orange, and cells of no type grey."""
     fixed = {"tumour": "#E04030", "tumor": "#E04030", "epithelial": "#FF9020", "other": "#606060"}
     others = iter(_OF_TYPES)
-    return [fixed.get(name.casefold()) or next(others, _by_golden_angle(index)) for index, name in enumerate(types)]
+    return [fixed.get(name.casefold()) or next(others, by_golden_angle(index)) for index, name in enumerate(types)]
 
 
 def as_rgb(colour: str) -> tuple[int, int, int]:
@@ -40,6 +40,6 @@ def as_rgb(colour: str) -> tuple[int, int, int]:
     return red, green, blue
 
 
-def _by_golden_angle(index: int) -> str:
+def by_golden_angle(index: int) -> str:
     channels = colorsys.hsv_to_rgb((0.93 + 0.381966 * index) % 1, 0.7, 1)
     return "#" + bytes(round(255 * value) for value in channels).hex().upper()

@@ -74,9 +74,9 @@ def densities_of(members: Sequence[Member], cell_type: str, compartment: str) ->
     for member in members:
         line: Any = member.line
         mm2 = sum(line[f"{part}_mm2"] for part in parts)
-        cells = sum(line[f"all_cells_{part}"] for part in parts)
+        cells = sum(line[f"{part}_cells"] for part in parts)
         if mm2 >= LEAST_MM2 and cells >= LEAST_CELLS:
-            densities.append(sum(line[f"cells_{cell_type}_{part}"] for part in parts) / mm2)
+            densities.append(sum(line[f"{part}_cells_{cell_type}"] for part in parts) / mm2)
     return densities
 
 

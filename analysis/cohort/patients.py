@@ -35,7 +35,7 @@ def pooled(analyses: Sequence[Analysis]) -> Line:
     lines: list[Any] = [each.regions[0] for each in analyses]
     types = list(dict.fromkeys(name for each in analyses for name in each.gates.types))
     mm2 = [sum(line[f"{name}_mm2"] for line in lines) for name in COMPARTMENTS]
-    counts = [[sum(line.get(f"cells_{kind}_{name}", 0) for line in lines) for kind in types] for name in COMPARTMENTS]
+    counts = [[sum(line.get(f"{name}_cells_{kind}", 0) for line in lines) for kind in types] for name in COMPARTMENTS]
     calls = {line["phenotype"] for line in lines} - {NO_CALL}
     result: Line = {"phenotype": "mixed" if len(calls) > 1 else next(iter(calls), NO_CALL), "mm2": sum(mm2)}
     for name, area in zip(COMPARTMENTS, mm2, strict=True):

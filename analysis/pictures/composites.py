@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from multivstain.analysis.pictures.tissue import Light
 from multivstain.errors import MvsError
 from multivstain.markers import is_nuclear, position_of
+from multivstain.slides.colours import by_golden_angle
 
 # Red, green and blue of each panel in the paper's Figure 3.
 _FIGURE_3 = (("MelanA", "CD20", "CD8a"), ("MelanA", "HLA-DR", "HLA-ABC"), ("MelanA", "CD16", "CD31"))
 # No two of the first three add up to the third, or to the nuclei's grey.
 _COLOURS = ("#FF0000", "#00FF00", "#2070FF", "#FFFF00", "#FF00FF", "#00FFFF", "#FFFFFF")
+_SPARE_COLOURS = ("#FF8000", "#A060FF", "#FF80B0", "#00B090")
 _NUCLEAR_GREY = "#585858"
 _MARKERS_IN_A_GROUP = 3
 _MOST_GROUPS = 2
@@ -35,6 +37,13 @@ def composites(markers: Sequence[str], chosen: Sequence[Sequence[str]] = ()) -> 
     # A stain of a nuclear marker alone still gets one composite.
     starts = range(0, max(1, len(others)), _MARKERS_IN_A_GROUP)[:_MOST_GROUPS]
     return [_in_primaries(others[start : start + _MARKERS_IN_A_GROUP], markers) | nuclear for start in starts]
+
+
+def spare_colours(markers: Sequence[str], shown: Composite) -> Composite:
+    """For the markers that are not `shown`: colours that those do not have, and as long as they last, do not mix to."""
+    others = [name for name in markers if name not in shown]
+    spare = [*_SPARE_COLOURS, *map(by_golden_angle, range(len(others)))]
+    return dict(zip(others, spare, strict=False))
 
 
 def top_of(marker: str, thresholds: Mapping[str, float]) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +23,7 @@ from multivstain.slides.raster import Rgb
 from multivstain.slides.regions.annotations import LEFT_OUT, TUMOUR, Annotation
 
 COMPARTMENT_COLOURS = {"tumour": "#E0202A", "margin": "#FFB000", "stroma": "#1E90FF"}
+AGGREGATE_COLOUR = "#7A00CC"
 TRUST_COLOURS = {
     "like the training data": "#2CA25F",
     "unlike": "#FFB000",
@@ -134,12 +136,17 @@ def draw_regions(picture: Rgb, view: View, regions: Sequence[Annotation], colour
         cv2.polylines(picture, list(map(_fixed, rings)), True, as_rgb(own_colour), 2, cv2.LINE_AA, _BITS)
         if region.name and rings:
             corners = np.concatenate(rings)
-            labels.append(
-                (region.name[:_MOST_LETTERS], own_colour, corners[corners[:, 1].argmin()].clip(-_FAR_PX, _FAR_PX))
-            )
-    for name, own_colour, (x, y) in labels if len(labels) <= _MOST_LABELS else ():
-        size = _letter_px(view)
-        _write(picture, name, x, y - 1.5 * size if y < 0 else max(0, y - 1.5 * size), size, own_colour)
+            labels.append((region.name[:_MOST_LETTERS], corners[corners[:, 1].argmin()].clip(-_FAR_PX, _FAR_PX)))
+    size = _letter_px(view)
+    for name, (x, y) in labels if len(labels) <= _MOST_LABELS else ():
+        # A name at the picture's top edge moves down into it.
+        _write(picture, name, x, max(y - 1.5 * size, min(y, 0)), size)
+
+
+def draw_aggregates(picture: Rgb, view: View, aggregates: Sequence[Annotation]) -> None:
+    """Each shows only the number that ends its name."""
+    numbered = [replace(each, name=each.name.rpartition(" ")[2]) for each in aggregates]
+    draw_regions(picture, view, numbered, AGGREGATE_COLOUR)
 
 
 def draw_scale_bar(picture: Rgb, view: View) -> None:
@@ -155,7 +162,7 @@ def draw_scale_bar(picture: Rgb, view: View) -> None:
     left = right - max(length, round(_font(size).getlength(text)))
     cv2.rectangle(picture, (left - size // 3, bottom - 2 * size), (right + size // 3, bottom), (255, 255, 255), -1)
     cv2.rectangle(picture, (right - length, bottom - size // 2), (right - 1, bottom - size // 4), (0, 0, 0), -1)
-    _write(picture, text, left, bottom - 1.9 * size, size, "#000000")
+    _write(picture, text, left, bottom - 1.9 * size, size)
 
 
 def with_key(picture: Rgb, view: View, entries: Sequence[tuple[str, str]]) -> Rgb:
@@ -173,7 +180,7 @@ def with_key(picture: Rgb, view: View, entries: Sequence[tuple[str, str]]) -> Rg
     for (text, colour), (x, y) in zip(entries, places, strict=True):
         if colour:
             cv2.rectangle(key, (x, y + size // 4), (x + 3 * size // 4, y + size), as_rgb(colour), -1)
-        _write(key, text, x + size * bool(colour), y, size, "#000000")
+        _write(key, text, x + size * bool(colour), y, size)
     return np.vstack([picture, key])
 
 
@@ -181,7 +188,7 @@ def _letter_px(view: View) -> int:
     return max(14, max(view.width, view.height) // 45)
 
 
-def _write(picture: Rgb, text: str, x: float, y: float, size: int, colour: str) -> None:
+def _write(picture: Rgb, text: str, x: float, y: float, size: int) -> None:
     """OpenCV's own letters are ASCII alone."""
     text = " ".join(text.split())
     font = _font(size)
@@ -190,7 +197,7 @@ def _write(picture: Rgb, text: str, x: float, y: float, size: int, colour: str) 
     if seen:
         image = Image.fromarray(picture[seen.slices])
         corner = place.left + 2 - seen.left, place.top - seen.top
-        ImageDraw.Draw(image).text(corner, text, colour, font, stroke_width=1, stroke_fill="white")
+        ImageDraw.Draw(image).text(corner, text, "black", font, stroke_width=2, stroke_fill="white")
         picture[seen.slices] = image
 
 

@@ -88,7 +88,7 @@ def analyze(
                     model_note=provenance.model_note,
                     digest=digest,
                     scanner=f"{slide.scanner or 'unnamed scanner'}, {slide.mpp[0]:.2f} µm",
-                    has_given_cells=not isinstance(source, Detector),
+                    has_given_cells=nuclei_file is not None,
                     seconds=time.perf_counter() - started,
                 )
                 write_summary(scratch / SUMMARY, analysis)

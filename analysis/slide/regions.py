@@ -35,16 +35,19 @@ _COLUMNS = {
 
 def figures_by_type(counts: NDArray[np.int64], mm2: Sequence[float], types: Sequence[str]) -> Line:
     """Densities and counts, in all and in each compartment. `counts` is compartments × types."""
-    parts = {"": (counts.sum(axis=0), sum(mm2))}
-    parts |= {f"_{name}": part for name, part in zip(COMPARTMENTS, zip(counts, mm2, strict=True), strict=True)}
-    densities: Line = {}
-    numbers: Line = {}
-    for ending, (of_types, area) in parts.items():
-        for name, count in zip(types, of_types.tolist(), strict=True):
-            densities[f"per_mm2_{name}{ending}"] = count / area if area else None
-            numbers[f"cells_{name}{ending}"] = count
-    in_compartments = zip(COMPARTMENTS, counts.sum(axis=1).tolist(), strict=True)
-    return numbers | densities | {f"all_cells_{name}": count for name, count in in_compartments}
+
+    def density(count: int, area: float) -> float | None:
+        return count / area if area else None
+
+    totals = dict(zip(types, counts.sum(axis=0).tolist(), strict=True))
+    line: Line = {f"cells_{name}": count for name, count in totals.items()}
+    line |= {f"per_mm2_{name}": density(count, sum(mm2)) for name, count in totals.items()}
+    for compartment, area, own in zip(COMPARTMENTS, mm2, counts.tolist(), strict=True):
+        by_type = dict(zip(types, own, strict=True))
+        line |= {f"per_mm2_{name}_{compartment}": density(count, area) for name, count in by_type.items()}
+        line[f"{compartment}_cells"] = sum(own)
+        line |= {f"{compartment}_cells_{name}": count for name, count in by_type.items()}
+    return line
 
 
 def density_in_words(line: Line, compartment: str) -> str:

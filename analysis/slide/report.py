@@ -37,7 +37,6 @@ _OVERVIEW_SIDE = 1000
 _MARKER_SIDE = 480
 _THUMBNAIL_SIDE = 360
 _FINEST_UM = 0.25
-_AGGREGATE_COLOUR = "#7A00CC"
 _SCORES = {
     "pearson": "Pearson r",
     "pearson_median": "median r of a region",
@@ -143,11 +142,10 @@ class _Painter:
         marks.draw_compartments(picture, view, results.regions.squares, results.grid.side_um)
         marks.draw_regions(picture, view, results.annotations)
         aggregates = results.regions.aggregates
-        numbered = [Annotation(each.name.rpartition(" ")[2], each.kind, each.shape) for each in aggregates]
-        marks.draw_regions(picture, view, numbered, _AGGREGATE_COLOUR)
+        marks.draw_aggregates(picture, view, aggregates)
         key = [(f"{name} {whole[f'{name}_mm2']:.2f} mm²", colour) for name, colour in marks.COMPARTMENT_COLOURS.items()]
         if aggregates:
-            key.append(("lymphoid aggregates", _AGGREGATE_COLOUR))
+            key.append(("lymphoid aggregates", marks.AGGREGATE_COLOUR))
         return Picture.of("Compartments", picture, view, key)
 
     def _trust(self, view: View, picture: Rgb) -> Picture:
@@ -186,7 +184,7 @@ def _profile_plot(results: Results) -> str | None:
         lines = []
         for name, colour in zip(types, type_colours(types), strict=True):
             densities = [line[f"per_mm2_{name}"] for line in profile]
-            lines += axes.plot(middles, densities, ".-", color="#000000" if colour == "#FFFFFF" else colour)
+            lines += axes.plot(middles, densities, ".-", color=colour)
         axes.axvline(0, color="grey", linewidth=0.8)
         axes.set(xlabel="µm from the tumour's edge (negative inside)", ylabel="cells per mm²")
         axes.set_yscale("symlog", linthresh=100)

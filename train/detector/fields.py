@@ -1,6 +1,5 @@
 """The images that a detector learns from: tiles with outlined nuclei, H&E with its nuclear stain, and bare slides."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from multivstain.errors import MvsError
 from multivstain.geometry import Rect
 from multivstain.markers import nuclear_position
 from multivstain.pairs import read_pairs
-from multivstain.slides.absorbance import haematoxylin
+from multivstain.slides.absorbance import absorbance, haematoxylin
 from multivstain.slides.pair_images import fit_markers, read_pair
 from multivstain.slides.raster import Rgb, read
 from multivstain.slides.resample import from_pyramid
@@ -37,6 +36,10 @@ _WHITE_PERCENTILE = 99.7
 _RESTAIN_AS_GIVEN = 0.4
 _SLIDE_FIELD_UM = 192
 _LEAST_TISSUE = 0.6
+# The darkest pixels of a slide are its nuclei, which usually absorb this much red.
+_DARKEST_PERCENTILE = 98
+_USUAL_DARKEST = 1.1
+_GAINS = (0.6, 2.2)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Field:
     """`known` is 1 where every nucleus is among `nuclei`. It and `nuclear` cover the image, at any size of their own.
 
     `sureness` is each nucleus's, from 0 to 1. `nuclear` is 1 inside nuclei, where a stain shows that.
+    `restain` is how far its colours may be varied, and `gain` brings its dyes to the strength that a teacher knows best.
     """
 
     rgb: Rgb
@@ -53,6 +57,7 @@ class Field:
     known: Plane
     nuclear: Plane | None = None
     restain: float = 1
+    gain: float = 1
 
     @classmethod
     def of(cls, rgb: Rgb, mpp: float, nuclei: Stars) -> "Field":
@@ -115,7 +120,7 @@ def stained_fields(table: Path) -> list[Field]:
     return fields
 
 
-def slide_fields(path: Path, most_mm2: float, random: np.random.Generator) -> Iterator[Field]:
+def slide_fields(path: Path, most_mm2: float, random: np.random.Generator) -> list[Field]:
     """Squares of tissue from anywhere on the slide. Their nuclei are still to be found."""
     with Slide(path) as slide:
         raster = from_pyramid(slide.levels, (MPP, MPP))
@@ -124,5 +129,10 @@ def slide_fields(path: Path, most_mm2: float, random: np.random.Generator) -> It
         squares = [square for square in extent.squares(_SLIDE_FIELD_UM) if square & extent == square]
         squares = [square for square in squares if tissue.touched_by(square).mean() >= _LEAST_TISSUE]
         count = max(1, round(most_mm2 * 1e6 / _SLIDE_FIELD_UM**2))
-        for index in random.permutation(len(squares))[:count]:
-            yield Field.of(read(raster, squares[index].scaled(round(1 / MPP))), MPP, Stars.joined([]))
+        chosen = [squares[index] for index in random.permutation(len(squares))[:count]]
+        images = [read(raster, square.scaled(round(1 / MPP))) for square in chosen]
+    if not images:
+        return []
+    darkest = float(np.percentile([absorbance(image[::4, ::4, 0].copy()) for image in images], _DARKEST_PERCENTILE))
+    gain = float(np.clip(_USUAL_DARKEST / darkest, *_GAINS))
+    return [replace(Field.of(image, MPP, Stars.joined([])), gain=gain) for image in images]

@@ -36,9 +36,9 @@ _FIRST_RADIUS_UM = 3.0
 _NUCLEAR_WEIGHT = 0.3
 _SHAPE_WEIGHT = 0.25
 # A teacher's nucleus counts for nothing at the first probability, and in full at the second.
-_DOUBTFUL = 0.2
-_SURE = 0.5
-_LEAST_STAIN = 0.3
+_ALONE = (0.15, 0.45)
+_WITH_STAIN = (0.08, 0.25)
+_LEAST_STAIN = 0.2
 # Reading the loss makes the CPU wait for the GPU.
 _STEPS_TO_SHOW = 10
 
@@ -120,12 +120,18 @@ def found_by(network: Residual, rgb: Rgb, threshold: float) -> tuple[Stars, Plan
 
 
 def labelled_by(teacher: Residual, field: Field) -> Field:
-    """With the teacher's nuclei, but for those that a nuclear stain denies."""
-    nuclei, probabilities = found_by(teacher, field.rgb, _DOUBTFUL)
-    sureness = ((probabilities - _DOUBTFUL) / (_SURE - _DOUBTFUL)).clip(0, 1)
+    """With the teacher's nuclei. A nuclear stain denies some of them, and confirms others that it doubts."""
+    doubtful, sure = _ALONE if field.nuclear is None else _WITH_STAIN
+    nuclei, probabilities = found_by(teacher, _in_usual_strength(field.rgb, field.gain), doubtful)
+    sureness = ((probabilities - doubtful) / (sure - doubtful)).clip(0, 1)
     if field.nuclear is not None:
         x, y = nuclei.centres.clip(0, np.array(field.nuclear.shape[::-1]) - 1).astype(int).T
         is_stained = cv2.blur(field.nuclear, (3, 3))[y, x] > _LEAST_STAIN
         nuclei = nuclei[is_stained]
-        sureness = np.sqrt(sureness[is_stained])
+        sureness = sureness[is_stained]
     return replace(field, nuclei=nuclei, sureness=sureness, known=np.ones((1, 1), np.float32))
+
+
+def _in_usual_strength(rgb: Rgb, gain: float) -> Rgb:
+    """With every absorbance multiplied by `gain`."""
+    return np.asarray(cv2.LUT(rgb, (255 * np.linspace(0, 1, 256) ** gain).round().astype(np.uint8)), np.uint8)

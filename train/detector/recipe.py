@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from multivstain.analysis.cells.labelled import read_labelled
 from multivstain.train.detector.batches import CROP, Source
@@ -22,6 +23,7 @@ from multivstain.train.settings import Settings
 
 # Nuclei shrink by different amounts in different labs, and outlined tiles are of few.
 _OUTLINED_ZOOMS = (0.55, 1.25)
+_STAINED_ZOOMS = (0.65, 1.3)
 _ZOOMS = (0.8, 1.25)
 _CROPS_FROM_A_DRAWING = 20
 _MOST_DRAWINGS = 6000
@@ -62,6 +64,7 @@ def trained_detector(recipe: Recipe, *, progress: bool) -> Residual:
     with joined_team() as team:
         fields = read_fields(recipe, team.device)
         teacher = trained_teacher(recipe, fields, team.device, progress=progress)
+        teacher = self_taught(recipe, fields, teacher, team.device, progress=progress)
         return trained_pupil(recipe, fields, teacher, team.device, progress=progress).cpu()
 
 
@@ -84,18 +87,30 @@ def trained_teacher(recipe: Recipe, fields: Fields, device: torch.device, *, pro
     return fit(new_network(settings, pretrained), sources, settings, device=device, progress=progress)
 
 
+def self_taught(recipe: Recipe, fields: Fields, teacher: Residual, device: torch.device, *, progress: bool) -> Residual:
+    """So far the pairs have only shown where no nucleus is. Now they show those that the teacher and the stain agree on."""
+    settings = recipe.settings(1 + recipe.teacher_steps // 4)
+    sources = [
+        Source(fields.outlined, 0.2, _OUTLINED_ZOOMS),
+        Source(fields.drawn, 0.3, _ZOOMS),
+        Source([labelled_by(teacher, field) for field in fields.stained], 0.5, _STAINED_ZOOMS),
+    ]
+    gently = replace(settings, learning_rate=settings.learning_rate / 2)
+    return fit(teacher, sources, gently, device=device, progress=progress)
+
+
 def trained_pupil(
     recipe: Recipe, fields: Fields, teacher: Residual, device: torch.device, *, progress: bool
 ) -> Residual:
     settings = recipe.settings(recipe.steps)
     random = np.random.default_rng(recipe.seed)
     sources = [
-        Source(fields.outlined, 0.25, _OUTLINED_ZOOMS),
-        Source(fields.drawn, 0.2, _ZOOMS),
-        Source([labelled_by(teacher, field) for field in fields.stained], 0.2, _ZOOMS),
+        Source(fields.outlined, 0.22, _OUTLINED_ZOOMS),
+        Source(fields.drawn, 0.23, _ZOOMS),
+        Source([labelled_by(teacher, field) for field in fields.stained], 0.3, _STAINED_ZOOMS),
     ]
     # Each slide counts for as much as any other, whatever its size.
     for slide in recipe.slides:
         if taught := [labelled_by(teacher, field) for field in slide_fields(slide, _MOST_MM2_OF_A_SLIDE, random)]:
-            sources.append(Source(taught, 0.35 / len(recipe.slides), _ZOOMS))
+            sources.append(Source(taught, 0.25 / len(recipe.slides), _ZOOMS))
     return fit(new_network(settings), sources, settings, device=device, progress=progress)
