@@ -15,6 +15,7 @@ from multivstain.slides.multiplex import write_multiplex
 from multivstain.slides.raster import Rgb
 from multivstain.slides.synthetic import MPP, generate_section, write_slide
 from multivstain.tables import write_table
+from multivstain.train.settings import Architecture
 
 _APERIO = "Aperio Image Library\nGenerated|MPP = 0.25"
 # Sensor noise, which brings the tiles to the 0.3 bytes a pixel of real scans at quality 80.
@@ -100,7 +101,7 @@ def generate_pairs(folder: Path) -> Path:
     return folder / "pairs.csv"
 
 
-def generate_model(width: int, markers: int, folder: Path) -> Path:
+def generate_model(width: int, markers: int, folder: Path, network: Architecture = "paper") -> Path:
     """Random weights take as long as trained ones. They are scaled so that the stain is as hard to compress."""
     import torch
 
@@ -110,12 +111,12 @@ def generate_model(width: int, markers: int, folder: Path) -> Path:
     from multivstain.train.networks.registry import Shape
 
     torch.manual_seed(0)
-    shape = Shape(width=width, head="linear")
-    network = shape.member(markers)
+    shape = Shape(network=network, width=width, head="linear", input_mpp=0.25 if network == "paper" else 0.5)
+    member = shape.member(markers)
     with torch.no_grad():
         for _ in range(40):
-            network(torch.tensor(_tissue()[None, :1024, :1024]).permute(0, 3, 1, 2) / 255)
-        network.output.conv.weight.mul_(1.5)
+            member(torch.tensor(_tissue()[None, :1024, :1024]).permute(0, 3, 1, 2) / 255)
+        member.output.conv.weight.mul_(1.5)
     card = Card(
         markers=tuple(Marker(f"M{index}", "#FFFFFF", 1.0, "intensity") for index in range(markers)),
         geometry=shape.geometry,
@@ -123,5 +124,5 @@ def generate_model(width: int, markers: int, folder: Path) -> Path:
         training=Training({"width": width, "head": shape.head}, 0, 0, ()),
         validation={},
     )
-    save_checkpoint(Checkpoint(card, shape, network), folder / "random.pt")
+    save_checkpoint(Checkpoint(card, shape, member), folder / "random.pt")
     return export(folder / "random.pt", folder / "random.onnx").model

@@ -45,16 +45,18 @@ class Tumour:
     zones: NDArray[np.intp]
 
     @classmethod
-    def generate(cls, side_um: int, radius_um: float, t_per_mm2: tuple[float, float, float]) -> "Tumour":
+    def generate(
+        cls, side_um: int, radius_um: float, t_per_mm2: tuple[float, float, float], *, spacing_um: int = SPACING_UM
+    ) -> "Tumour":
         random = np.random.default_rng(0)
-        steps = np.arange(SPACING_UM / 2, side_um, SPACING_UM)
+        steps = np.arange(spacing_um // 2, side_um, spacing_um)
         centres = np.stack(np.meshgrid(steps, steps), axis=-1).reshape(-1, 2)
         centres = (centres + random.integers(-2, 3, centres.shape) + 0.5).clip(max=side_um - 0.5)
         zones = np.digitize(np.hypot(*(centres - side_um / 2).T), [radius_um, radius_um + MARGIN_UM])
         types = np.where(zones, random.choice(["other", "other T", "B"], len(zones), p=[0.9, 0.05, 0.05]), "tumour")
         for zone, density in enumerate(t_per_mm2):
             (own,) = (zones == zone).nonzero()
-            types[random.choice(own, round(density * len(own) * SPACING_UM**2 / 1e6), replace=False)] = "CD8 T"
+            types[random.choice(own, round(density * len(own) * spacing_um**2 / 1e6), replace=False)] = "CD8 T"
         return cls(side_um, radius_um, centres, types, zones)
 
     def outline_px(self) -> list[list[float]]:

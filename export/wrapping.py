@@ -149,7 +149,7 @@ def _checked_shape(trial: Trial, description: Description, geometry: Geometry) -
     count = len(description.markers)
     (output,) = trial.run([trial.tissue(side, side)])
     own_side = side // description.own_downscale(geometry.fixed_side)
-    implied = [(count, own_side, own_side), (own_side, own_side, count)]
+    implied: list[tuple[int, ...]] = [(count, own_side, own_side), (own_side, own_side, count)]
     if description.vector:
         implied = [(count,), (count, 1, 1)]
     if output.shape not in implied:

@@ -13,7 +13,8 @@ import pytest
 import simulated_gpu
 import viewers
 from hypothesis import settings
-from support import TABLE, random_checkpoint, truth_of, write_protein
+from support import TABLE, annotation, random_checkpoint, truth_of, write_geojson, write_protein
+from tumours import Tumour
 
 import multivstain
 from multivstain.export.exporting import export
@@ -96,6 +97,41 @@ def table(tmp_path):
     (tmp_path / "broken.png").write_text("Training must never open the test split.")
     (tmp_path / "pairs.csv").write_text(TABLE)
     return tmp_path / "pairs.csv"
+
+
+@pytest.fixture(scope="session")
+def t_cell_cohort(tmp_path_factory):
+    """Its table, its analysed folder, and each patient's T cells per mm² of tumour. The first patient has two slides."""
+    folder = tmp_path_factory.mktemp("cohort")
+    slides = [(160, 100), (220, 300), *((220, each) for each in (180, 300, 260, 900, 1200, 1000, 1400))]
+    lines = ["stain,he,nuclei,annotations,patient,arm,coin,scanner,block"]
+    found = []
+    for index, (radius_um, per_mm2) in enumerate(slides):
+        tumour = Tumour.generate(512, radius_um, (per_mm2, 200, 0))
+        he = folder / "he.tif" if index else tumour.write_he(folder / "he.tif")
+        tumour.write_stain(folder / f"{index}.ome.tif", he)
+        np.savetxt(folder / "cells.csv", tumour.centres, "%.2f", ",", header="x_um,y_um", comments="")
+        write_geojson(folder / f"{index}.geojson", annotation(tumour.outline_px(), kind="Tumor"))
+        found.append(((tumour.types[tumour.zones == 0] == "CD8 T").sum(), np.pi * radius_um**2 / 1e6))
+        patient = max(1, index)
+        groups = ["control" if patient < 5 else "treated <b>", patient % 2, "AB"[patient % 2], index % 2]
+        files = f"{index}.ome.tif,he.tif,cells.csv,{index}.geojson"
+        lines.append(",".join(map(str, [files, f"{'P' if index else 'p'}{patient}", *groups])))
+    (folder / "cohort.csv").write_text("\n".join(lines))
+    multivstain.analyze_cohort(folder / "cohort.csv", folder / "out")
+    by_patient = [np.add(*found[:2]), *found[2:]]
+    return folder / "cohort.csv", folder / "out", [cells / mm2 for cells, mm2 in by_patient]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium")
+    if not chromium:
+        pytest.skip("needs chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import sysconfig
 import time
 from pathlib import Path
 
+import cv2
 import numpy as np
 import openslide
 import tifffile
@@ -168,3 +169,8 @@ def wait_until(condition):
             return found
         time.sleep(0.005)
     raise TimeoutError
+
+
+def picture_of(locator):
+    """What the browser shows of an element, as RGB."""
+    return cv2.imdecode(np.frombuffer(locator.screenshot(), np.uint8), cv2.IMREAD_COLOR_RGB).astype(int)

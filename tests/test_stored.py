@@ -60,7 +60,20 @@ def test_format_4_keeps_the_teacher_and_the_pixel_size_that_the_network_reads():
     assert read_multiplex(stored / "prepared.ome.tif").markers == card.markers
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+def test_format_5_keeps_the_licence_the_citation_and_probabilities():
+    stored = Path(__file__).parent / "stored/format-5"
+    card = multivstain.load_model(stored / "model.onnx").card
+    assert (card.licence, card.citation) == ("CC0", "A test")
+    assert multivstain.load_model(stored / "vector.onnx").predict(read_rgb(stored / "slide.tiff"), 0.25).shape == (
+        2,
+        25,
+        38,
+    )
+    with multivstain.open(stored / "vector.ome.tif") as stain:
+        assert (stain.provenance["licence"], stain.formulas["A"]) == ("CC0", "probability = pixel * 1 / 255")
+
+
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_every_stored_stain_can_be_analysed(version, tmp_path):
     stored = Path(__file__).parent / f"stored/format-{version}"
     assert multivstain.analyze(stored / "stain.ome.tif", stored / "slide.tiff", tmp_path).cells > 5

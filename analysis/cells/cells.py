@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from multivstain.analysis.cells.outlines import Outlines
+from multivstain.analysis.cells.outlines import Factor, Outlines
 from multivstain.analysis.cells.stars import Points, Stars, with_cytoplasm
 
 Texts = NDArray[np.object_]
@@ -59,10 +59,10 @@ class Cells:
     def where(self, flags: NDArray[np.bool_]) -> "Cells":
         return self if flags.all() else self[flags]
 
-    def placed(self, scale: Any, shift: Any = 0) -> "Cells":
+    def placed(self, scale: Factor, shift: Factor = 0) -> "Cells":
         """Scaled, and then shifted."""
-        outlines = {"nuclei": self.nuclei.placed(scale, shift), "bodies": self.bodies.placed(scale, shift)}
-        return replace(self, centres=self.centres * scale + shift, **outlines)
+        nuclei, bodies = (each.placed(scale, shift) for each in (self.nuclei, self.bodies))
+        return replace(self, centres=self.centres * scale + shift, nuclei=nuclei, bodies=bodies)
 
     def completed(self) -> "Cells":
         """What is known stays as it is. A body that is not known is grown around the nucleus, as the detector's are."""

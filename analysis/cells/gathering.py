@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import shapely
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from multivstain.analysis.cells.cells import Cells
-from multivstain.analysis.cells.outlines import Outlines
+from multivstain.analysis.cells.outlines import Factor, Outlines
 
 Ring = Sequence[Sequence[float]]
 
@@ -37,7 +37,7 @@ class Found(NamedTuple):
     body: Ring = ()
 
 
-def gathered(objects: Iterable[Found], scale: ArrayLike = 1) -> Cells:
+def gathered(objects: Iterable[Found], scale: Factor = 1) -> Cells:
     """InstanSeg gives a cell's nucleus and its body as two objects, and overlapping tiles give one cell twice."""
     remaining = (each for each in objects if _meaning(each.class_name) != _NO_CELL)
     parts = iter(lambda: list(islice(remaining, _OBJECTS_AT_A_TIME)), [])

@@ -53,7 +53,7 @@ class Footprints:
         """From the `running_sums` of a plane that is zero where it is not counted."""
         flat = running.ravel()
         at_anchors = flat[self._anchors + 1] - flat[self._anchors]
-        return np.divide(self._sums(running), self._counts, out=at_anchors, where=self._counts != 0)
+        return np.asarray(np.divide(self._sums(running), self._counts, out=at_anchors, where=self._counts != 0))
 
     def _sums(self, running: NDArray[np.float64]) -> Means:
         return np.asarray(self._crossings @ running.ravel())

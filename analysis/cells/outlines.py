@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from multivstain.analysis.cells.stars import DIRECTIONS, RAYS, Points, Stars
 
 Indices = NDArray[np.intp]
+# One number for both axes, or one each for x and y.
+Factor = float | tuple[float, float] | NDArray[np.float64]
 
 # Work on corners is done for about this many at a time, which keeps it in the processor's cache.
 _CORNERS_AT_A_TIME = 8192
@@ -86,7 +88,7 @@ class Outlines:
     def corners(self) -> Points:
         return np.repeat(self.anchors, self.counts, axis=0) + self.offsets
 
-    def rings(self, scale: ArrayLike = 1) -> tuple[Points, Indices]:
+    def rings(self, scale: Factor = 1) -> tuple[Points, Indices]:
         """The corners times `scale`, with each polygon's first repeated at its end, and where each polygon starts."""
         corners = self.corners() * scale
         closed = np.insert(corners, self.starts[1:], corners[self.starts[:-1]], axis=0)
@@ -99,7 +101,7 @@ class Outlines:
             shapely.from_ragged_array(shapely.GeometryType.POLYGON, corners, (starts, np.arange(len(starts))))
         )
 
-    def placed(self, scale: ArrayLike, shift: ArrayLike = 0) -> "Outlines":
+    def placed(self, scale: Factor, shift: Factor = 0) -> "Outlines":
         """Scaled, and then shifted."""
         return Outlines(self.anchors * scale + shift, self.offsets * np.asarray(scale, np.float32), self.starts)
 

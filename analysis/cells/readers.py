@@ -217,7 +217,7 @@ def _from_own_json(path: Path, bounds: Rect, mpp: Mpp, objective: float | None) 
         magnification = next(opening, None)
     if first_key in _CELLVIT_KEYS:
         with json_stream(path, _EXPECTED) as stream:
-            names = next(ijson.items(stream, "type_map"), {})
+            names: dict[str, str] = next(ijson.items(stream, "type_map"), {})
         with json_stream(path, _EXPECTED) as stream:
             cells = ijson.items(stream, "cells.item", use_float=True)
             return gathered((_in_entry("", cell, names) for cell in cells), mpp)

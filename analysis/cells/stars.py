@@ -69,12 +69,12 @@ class Stars:
 
     def corners(self) -> NDArray[np.float64]:
         """Stars × rays × 2."""
-        return self.centres[:, None] + self.radii[..., None] * DIRECTIONS
+        return np.asarray(self.centres[:, None] + self.radii[..., None] * DIRECTIONS)
 
     def radii_towards(self, which: NDArray[np.intp], offsets: Points) -> Radii:
         """The radius of each star in `which`, along the ray that is nearest to its offset."""
         rays = np.rint(np.arctan2(offsets[:, 1], offsets[:, 0]) * (RAYS / (2 * np.pi))).astype(int) % RAYS
-        return self.radii[which, rays]
+        return np.asarray(self.radii[which, rays])
 
     def near_pairs(self, margin_um: float = 0) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """Every two stars that could touch if both were wider by the margin. The first has the lower index."""

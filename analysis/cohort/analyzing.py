@@ -141,7 +141,7 @@ def _warnings(cohort: Cohort, rows: Mapping[str, Row], groups: Mapping[str, Sequ
     counts = {
         "failed, and are in no figure": len(cohort.failed),
         "could not be compared with the model's training data": shares.count(None),
-        f"have over {MOST_UNLIKE_SHARE:.0%} of their tissue unlike the training data, and are counted all the same": sum(
+        f"have over {MOST_UNLIKE_SHARE:.0%} of their tissue unlike the training data, but are counted": sum(
             (share or 0) > MOST_UNLIKE_SHARE for share in shares
         ),
     }

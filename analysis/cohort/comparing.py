@@ -25,7 +25,7 @@ _LEAST_PATIENTS = 3
 _MOST_GROUPS = 8
 # It is added to each density before its logarithm is taken, since a density may be zero.
 _FLOOR_PER_MM2 = 1
-# Two groups differ plainly if a scanner's share of their patients, or the unlike share of their tissue, differs by this.
+# Groups differ plainly if a scanner's share of their patients, or the unlike share of their tissue, differs by this.
 _PLAIN_SCANNER_GAP = 0.3
 _PLAIN_UNLIKE_GAP = 0.15
 # A smaller gap in mean unlikeness is harmless, however sure it is.

@@ -45,7 +45,7 @@ def join_anndata(path: Path, slides: Mapping[str, Analysis], columns: Mapping[st
         cells = _joined(labels, {name: {"slide": name, **columns[name]} for name in slides})
         anndata.io.write_elem(joined, "obs", cells)
         types = list(dict.fromkeys(name for each in slides.values() for name in each.gates.types))
-        unstructured = {"model_hash": first.model_hash, "cell_type_colors": colours_of(cells, types)}
+        unstructured: dict[str, Any] = {"model_hash": first.model_hash, "cell_type_colors": colours_of(cells, types)}
         unstructured |= {"model_note": first.model_note, "spatial": backdrops}
         anndata.io.write_elem(joined, "uns", unstructured)
 
@@ -54,7 +54,9 @@ def _joined(tables: Sequence[pd.DataFrame], of_slides: Mapping[str, Mapping[str,
     """Each cell is named by its slide and its id."""
     keys = dict.fromkeys(key for table in tables for key in table)
     # Only a column of labels can be absent from a slide.
-    absent = [pd.Series(pd.Categorical.from_codes(np.full(len(table), -1), pd.Index([], object))) for table in tables]
+    absent = [
+        pd.Series(pd.Categorical.from_codes(np.full(len(table), -1), pd.Index([], dtype=object))) for table in tables
+    ]
     cells = pd.DataFrame(
         {key: _concatenated([t.get(key, none) for t, none in zip(tables, absent, strict=True)]) for key in keys}
     )
@@ -63,9 +65,9 @@ def _joined(tables: Sequence[pd.DataFrame], of_slides: Mapping[str, Mapping[str,
         # A slash would part the name into folders of the file.
         name = str(key).replace("/", "_")
         codes, values = pd.factorize(texts)
-        labels = pd.Categorical.from_codes(codes[slide_of_cell], pd.Index(values, object))
+        labels = pd.Categorical.from_codes(codes[slide_of_cell], pd.Index(values, dtype=object))
         cells[f"table_{name}" if name in keys or name in _RESERVED else name] = labels
-    return cells.set_axis(pd.Index(cells["slide"].astype(object) + ":" + cells["cell_id"].astype(object), object))
+    return cells.set_axis(pd.Index(cells["slide"].astype(object) + ":" + cells["cell_id"].astype(object), dtype=object))
 
 
 def _check_has_room(folder: Path, slides: Mapping[str, Analysis]) -> None:

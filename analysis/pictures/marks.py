@@ -1,4 +1,4 @@
-"""What is drawn over the tissue: cells, compartments, the trust map, regions and a scale bar. Each changes `picture`."""
+"""What is drawn into a picture of tissue: cells, compartments, the trust map, regions and a scale bar."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -198,7 +198,7 @@ def _write(picture: Rgb, text: str, x: float, y: float, size: int) -> None:
         image = Image.fromarray(picture[seen.slices])
         corner = place.left + 2 - seen.left, place.top - seen.top
         ImageDraw.Draw(image).text(corner, text, "black", font, stroke_width=2, stroke_fill="white")
-        picture[seen.slices] = image
+        picture[seen.slices] = np.asarray(image)
 
 
 @cache

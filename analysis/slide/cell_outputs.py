@@ -74,8 +74,10 @@ def write_csv(path: Path, results: Results, table: pd.DataFrame) -> None:
 def write_anndata(path: Path, results: Results, table: pd.DataFrame, backdrop: Rgb, backdrop_um: float) -> None:
     """squidpy draws the cells on `backdrop`, a picture of the whole slide whose pixels are `backdrop_um` wide."""
     # A category without cells would give NaN in squidpy's statistics.
-    labels = {key: column.cat.remove_unused_categories() for key, column in table.select_dtypes("category").items()}
-    cells = table.assign(**labels).set_axis(pd.Index(results.cells.ids, dtype=object))  # type: ignore[misc]
+    labels = {
+        str(key): column.cat.remove_unused_categories() for key, column in table.select_dtypes("category").items()
+    }
+    cells = table.assign(**labels).set_axis(pd.Index(results.cells.ids, dtype=object))
     measured = results.measured
     about_markers = {
         "threshold": [results.gates.thresholds.get(name, np.nan) for name in results.markers],

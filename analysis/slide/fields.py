@@ -59,7 +59,7 @@ def telling_fields(results: Results) -> list[Field]:
     unsure = gates.codes_of(list(gates.rivals))
     choose_most("A doubt: the most cells that fit two types.", np.isin(results.types, unsure))
     unlikeness = np.nan_to_num(results.trust.at(*centres.T))
-    is_worst = unlikeness > max(UNLIKE, 0.99 * np.quantile(unlikeness, 0.99))
+    is_worst = unlikeness > max(UNLIKE, 0.99 * float(np.quantile(unlikeness, 0.99)))
     choose_most("A doubt: tissue that is most unlike the training data.", is_worst)
 
     corners = {index: (places[index].real * SIDE_UM, places[index].imag * SIDE_UM) for index in reasons}

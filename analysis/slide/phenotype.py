@@ -127,8 +127,8 @@ def _by_densities(tumour: Compartment, around: Sequence[Compartment], criteria: 
     everything = [tumour, *around]
     if not tumour.is_telling:
         reason = (
-            f"There is less than {LEAST_MM2} mm² of tumour with cells. Draw it in mvs-view. Or outline it in QuPath with "
-            "the class Tumor, export that as GeoJSON, and pass it with --annotations."
+            f"There is less than {LEAST_MM2} mm² of tumour with cells. Draw it in mvs-view. Or outline it in "
+            "QuPath with the class Tumor, export that as GeoJSON, and pass it with --annotations."
         )
         return Call(NO_CALL, reason, around)
     if tumour.t_per_mm2 is None or tumour.t_per_mm2_most is None:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from multivstain.analysis.pages import encoded
 from multivstain.analysis.pictures.composites import Composite
 from multivstain.analysis.pictures.tissue import he_in
@@ -46,7 +44,7 @@ def write_results(
         table = cell_table(results)
         write_csv(folder / names.CSV, results, table)
         write_geojson(folder / names.GEOJSON, results, table, geojson_mpp)
-        whole = View.of_box((0, 0, *np.multiply(he.bounds.shape[::-1], he.mpp)), _BACKDROP_SIDE)
+        whole = View.of_box((0, 0, he.bounds.width * he.mpp[0], he.bounds.height * he.mpp[1]), _BACKDROP_SIDE)
         write_anndata(folder / names.ANNDATA, results, table, he_in(whole, he.levels), whole.um)
         write_table(folder / names.REGIONS, results.regions.lines)
         write_table(folder / names.PROFILE, results.regions.edge.profile, ["from_um", "to_um", "mm2", "cells"])

@@ -33,7 +33,7 @@ class _Draft(msgspec.Struct):
 
 
 class Review:
-    """It starts from the `regions` and the `written` gates of an analysis, or goes on with the draft of that `identity`.
+    """It starts from an analysis's `regions` and `written` gates, or goes on with the draft of that `identity`.
 
     Only one thread may use it at a time.
     """

@@ -86,7 +86,7 @@ def view(
     port: int = 0,
     browser: bool = True,
 ) -> Viewer:
-    """Start the viewer in the background. The arguments are those of `mvs-view`, and `stain` may be a cohort's folder."""
+    """Start the viewer in the background. The arguments are those of `mvs-view`."""
     sources = sources_of(Path(stain), *(Path(each) if each else None for each in (he, analysis, out)))
     slides = _Slides(sources, model)
     # One slide of many may be broken, and the page then says so.

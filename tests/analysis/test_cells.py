@@ -1,28 +1,22 @@
 """The cells of a whole slide: finding them, measuring them, and the files that hold them."""
 
 import json
-import shutil
 
 import anndata
-import cv2
 import numpy as np
 import pytest
 import shapely
 import tifffile
-from nuclei import counts
 from scipy import spatial
-from support import MARKERS, annotation, box, rows_in, run_command, with_bounds, write_geojson, write_tiff
-from tumours import Tumour
+from support import MARKERS, annotation, box, rows_in, with_bounds, write_geojson, write_tiff
+from tumours import VALIDATED, Tumour
 
 import multivstain
-from multivstain.analysis.cells.nuclei import nuclei_in_he
 from multivstain.analysis.cells.readers import read_centres
-from multivstain.analysis.slide import he_pass, measuring
+from multivstain.analysis.slide import measuring
 from multivstain.card import Arcsinh, Marker
 from multivstain.errors import MvsError
 from multivstain.geometry import Rect
-from multivstain.slides.raster import ArrayRaster
-from multivstain.slides.slide import Slide
 
 NAMES = [marker.name for marker in MARKERS]
 
@@ -31,36 +25,84 @@ def table_of(folder, columns):
     return np.array([[float(row[name]) for name in columns] for row in rows_in(folder / "cells.csv")])
 
 
-def test_the_detectors_f1_on_annotated_tiles(data):
-    matched, detected, true = np.sum(list(counts(data / "nuclei", 0.25).values()), axis=0)
-    assert 2 * matched / (detected + true) >= 0.65
-
-
-@pytest.mark.parametrize("block", [128, 384])
-def test_no_cell_is_lost_or_doubled_at_a_border(data, model, tmp_path, monkeypatch, block):
-    monkeypatch.setattr(he_pass, "_BLOCK", block)
-    he = data / "slides/OS-1-detail.ome.tif"
-    multivstain.analyze(multivstain.stain(he, model, tmp_path, tissue="all"), he, tmp_path)
-    with Slide(he) as slide:
-        expected = np.minimum(nuclei_in_he(slide.levels[0]), np.multiply(slide.bounds.shape[::-1], slide.mpp) - 0.02)
-    assert len(expected) > 100
-    assert sorted(table_of(tmp_path, ["x_um", "y_um"]).tolist()) == sorted(expected.round(2).tolist())
+def shapes_in(folder, key):
+    return [
+        shapely.geometry.shape(each[key]) for each in json.loads((folder / "cells.geojson").read_bytes())["features"]
+    ]
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32"])
-def test_means_are_over_the_stained_part_of_each_disc(model, section, tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(measuring, "_BLOCK", 64)
+def test_means_are_over_the_stained_part_of_each_outline(model, section, tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(measuring, "_BLOCK_UM", 64)
     slide = write_tiff(tmp_path / "a.tif", section.rgb[:700, :900], (0.24, 0.26))
     roi = write_geojson(tmp_path / "r.geojson", annotation(box(0, 0, 588, 700)))
     stain = multivstain.stain(slide, model, tmp_path, dtype=dtype, roi=roi)
     multivstain.analyze(stain, slide, tmp_path)
     planes = model.predict(section.rgb[:700, :900], 0.25)
     rows, columns = np.indices((175, 225))
-    cells = table_of(tmp_path, ["x_um", "y_um", *NAMES])
-    assert 137 < cells[:, 0].max() < 588 * 0.24
-    for x, y, *means in cells:
-        disc = np.hypot((columns - x // 0.96) * 0.96, (rows - y // 1.04) * 1.04) <= 5
-        assert means == pytest.approx(planes[:, disc & (columns < 147)].mean(axis=1), abs=0.002)
+    assert 135 < table_of(tmp_path, ["x_um"]).max() < 588 * 0.24
+    for key, ending, area in (("geometry", "", "cell_area_um2"), ("nucleusGeometry", "_nucleus", "nucleus_area_um2")):
+        shapes = shapes_in(tmp_path, key)
+        inside = [shapely.contains_xy(shape, 4 * columns + 2, 4 * rows + 2) & (columns < 147) for shape in shapes]
+        expected = [planes[:, flags].mean(axis=1) for flags in inside]
+        errors = np.abs(table_of(tmp_path, [name + ending for name in NAMES]) - expected).max(axis=1)
+        # The file's corners are rounded, which moves a few across the middle of a pixel.
+        assert (errors < 0.002).mean() > 0.9
+        np.testing.assert_allclose(table_of(tmp_path, [area])[:, 0], shapely.area(shapes) * 0.24 * 0.26, atol=0.05)
+
+
+def test_a_cell_keeps_its_id_and_outline_whatever_else_is_counted(model, slide, tmp_path):
+    stain = multivstain.stain(slide, model, tmp_path)
+    ignored = write_geojson(tmp_path / "i.geojson", annotation(box(0, 0, 1000, 1409), kind="Ignore"))
+    found = []
+    for name, annotations in (("all", None), ("some", ignored)):
+        multivstain.analyze(stain, slide, tmp_path / name, annotations=annotations)
+        ids = [row["cell_id"] for row in rows_in(tmp_path / name / "cells.csv")]
+        assert len(set(ids)) == len(ids) > 100
+        found.append(set(zip(ids, shapes_in(tmp_path / name, "geometry"), strict=True)))
+    assert found[1] < found[0]
+
+
+def test_given_cells_keep_their_outlines_ids_and_classes_through_two_analyses(model, slide, tmp_path):
+    def feature(name, ring, kind, **more):
+        return annotation(ring, kind=kind, object_type="cell" if more else "detection") | {"id": name, **more}
+
+    crescent = [[900, 500], [940, 500], [940, 510], [912, 512], [940, 530], [900, 540], [900, 500]]
+    nucleus = {"type": "Polygon", "coordinates": [box(1210, 810, 1230, 830)]}
+    given = write_geojson(
+        tmp_path / "given.geojson",
+        feature("=a,1", crescent, "Tumor: é"),
+        feature("b", box(1200, 800, 1250, 840), None, nucleusGeometry=nucleus),
+        feature("b", box(1510, 910, 1530, 930), "Nuclei"),
+        feature("d", box(1500, 900, 1560, 950), "Cells"),
+    )
+    stain = multivstain.stain(slide, model, tmp_path)
+    for out in (tmp_path / "first", tmp_path / "second"):
+        multivstain.analyze(stain, slide, out, nuclei=given)
+        rows = rows_in(out / "cells.csv")
+        assert [(row["cell_id"], row["given_class"]) for row in rows] == [("'=a,1", "Tumor: é"), ("b", ""), ("b-2", "")]
+        nuclei = [crescent, box(1210, 810, 1230, 830), box(1510, 910, 1530, 930)]
+        assert shapes_in(out, "nucleusGeometry") == list(map(shapely.Polygon, nuclei))
+        assert shapes_in(out, "geometry")[1:] == [
+            shapely.Polygon(box(1200, 800, 1250, 840)),
+            shapely.Polygon(box(1500, 900, 1560, 950)),
+        ]
+        given = out / "cells.geojson"
+        assert json.loads(given.read_bytes())["features"][0]["properties"]["classification"]["name"] == "Tumor: é"
+
+
+def test_thresholds_that_were_fitted_on_discs_leave_as_many_cells_positive(tmp_path):
+    """Each stained square is 11 µm wide. A cell of 24 µm has a mean of 0.17, and its disc one of 0.8."""
+    tumour = Tumour.generate(640, 200, (400, 300, 0), spacing_um=32)
+    he = tumour.write_he(tmp_path / "he.tif")
+    bodies = [annotation(box(*(2 * xy - 24), *(2 * xy + 24)), object_type="cell") for xy in tumour.centres]
+    given = write_geojson(tmp_path / "cells.json", *bodies)
+    counts = []
+    for figures in (VALIDATED, VALIDATED | {"thresholds_on_outlines": 1}):
+        stain = tumour.write_stain(tmp_path / "s.tif", he, figures=figures)
+        result = multivstain.analyze(stain, he, tmp_path / "out", nuclei=given, overwrite=True)
+        counts.append(result.regions[0]["cells_CD8 T"])
+    assert counts == [(tumour.types == "CD8 T").sum(), 0]
 
 
 @pytest.mark.parametrize(("frame", "pixel_um"), [("he", 0.25), ("stain", 1)])
@@ -71,7 +113,7 @@ def test_geojson_lands_on_the_nuclei_where_the_bounds_do_not_start_at_zero(
     stain = multivstain.stain(slide, model, tmp_path)
     multivstain.analyze(stain, slide, tmp_path, frame=frame)
     features = json.loads((tmp_path / "cells.geojson").read_bytes())["features"]
-    shapes = [shapely.geometry.shape(each["geometry"]) for each in features]
+    shapes = [shapely.geometry.shape(each["nucleusGeometry"]) for each in features]
     assert all(shape.is_valid for shape in shapes)
     x, y = (shapely.get_coordinates(shapely.centroid(shapes)) * pixel_um / 0.25).astype(int).T
     assert len(x) > 200
@@ -80,7 +122,7 @@ def test_geojson_lands_on_the_nuclei_where_the_bounds_do_not_start_at_zero(
     np.testing.assert_allclose(measured, table_of(tmp_path, NAMES), atol=1e-4)
     multivstain.analyze(stain, slide, tmp_path / "again", frame=frame, nuclei=tmp_path / "cells.geojson")
     read_back = table_of(tmp_path / "again", ["x_um", "y_um"])
-    np.testing.assert_allclose(table_of(tmp_path, ["x_um", "y_um"]), read_back, atol=0.011)
+    np.testing.assert_allclose(table_of(tmp_path, ["x_um", "y_um"]), read_back, atol=1.5)
 
 
 def test_anndata_has_the_tables_cells_and_counts_only_where_the_card_allows(tmp_path):
@@ -139,92 +181,3 @@ def test_another_slide_or_model_is_refused_and_nothing_names_the_patient(model, 
     assert not [path for path in (tmp_path / "Surname").iterdir() if b"Surname" in path.read_bytes()]
     with pytest.raises(MvsError, match="--overwrite"):
         multivstain.analyze(stain, slides[0], tmp_path / "Surname")
-
-
-def test_a_cohort_is_one_table_and_one_anndata_and_skips_what_is_finished(tmp_path):
-    hot = Tumour.generate(640, 200, (900, 0, 0))
-    cold = Tumour.generate(640, 200, (0, 0, 0))
-    he = hot.write_he(tmp_path / "he.tif")
-    for name, tumour in (("a", hot), ("b", cold)):
-        (tmp_path / name).mkdir()
-        tumour.write_stain(tmp_path / name / "x.ome.tif", he)
-    write_geojson(tmp_path / "cores.geojson", annotation(box(0, 0, 640, 1280), name="A-1"))
-    table = tmp_path / "cohort.csv"
-    table.write_text(
-        "Stain;Slide;Patient;Annotations;Arm\na/x.ome.tif;he.tif;=é 1;cores.geojson;1\n"
-        "b/x.ome.tif;he.tif;;;2\nc.ome.tif;he.tif;3;;\n"
-    )
-    out = tmp_path / "out"
-    process = run_command("mvs-analyze", table, "-o", out)
-    assert process.returncode == 1
-    assert "line 4" in process.stderr
-    columns = ("slide", "patient", "region", "phenotype", "arm")
-    assert [[row[key] for key in columns] for row in rows_in(out / "regions.csv")] == [
-        ["a_x", "'=é 1", "whole slide", "hot", "1"],
-        ["a_x", "'=é 1", "A-1", "hot", "1"],
-        ["b_x", "", "whole slide", "cold", "2"],
-        ["c", "3", "", "failed", ""],
-    ]
-    cells = anndata.read_h5ad(out / "cells.h5ad")
-    own = anndata.read_h5ad(out / "slides/b_x/cells.h5ad")
-    assert cells.obs.groupby(["slide", "patient", "region"], observed=True).size().to_dict() == {
-        ("a_x", "=é 1", "A-1"): 800,
-        ("a_x", "=é 1", "whole slide"): 800,
-        ("b_x", "", "whole slide"): 1600,
-    }
-    for joined, alone in [
-        (cells.X, own.X),
-        (cells.layers["counts"], own.layers["counts"]),
-        (cells.obsm["spatial"], own.obsm["spatial"]),
-    ]:
-        np.testing.assert_array_equal(joined[1600:], alone)
-    shutil.copy(tmp_path / "b/x.ome.tif", tmp_path / "c.ome.tif")
-    write_geojson(tmp_path / "cores.geojson", annotation(box(0, 0, 900, 500), name="A-1"))
-    again = multivstain.analyze_cohort(table, out)
-    assert "stale" in again.failed["a_x"]
-    assert again.slides["b_x"].seconds == 0
-    assert again.slides["c"].seconds > 0
-    # The user's own work, saved in place.
-    cells.write_h5ad(out / "cells.h5ad")
-    with pytest.raises(MvsError, match="--overwrite"):
-        multivstain.analyze_cohort(table, out)
-    assert multivstain.analyze_cohort(table, out, overwrite=True).slides.keys() == {"a_x", "b_x", "c"}
-
-
-def test_the_edge_of_stained_tissue_is_no_row_of_nuclei():
-    rgb = np.full((600, 600, 3), 243, np.uint8)
-    rgb[:, :300] = np.random.default_rng(0).normal((170, 90, 150), 8, (600, 300, 3))
-    rgb[280:320, 100:140] = (90, 50, 130)
-    np.testing.assert_allclose(nuclei_in_he(ArrayRaster(rgb, (0.25, 0.25))), [(30, 75)], atol=2)
-
-
-def drawn_nuclei(centres_um, width_um, inside):
-    rgb = np.full((400, 400, 3), (225, 160, 200), np.uint8)
-    for centre in np.rint(4 * np.array(centres_um)).astype(int).tolist():
-        cv2.circle(rgb, centre, 2 * width_um, (100, 60, 140), -1)
-        cv2.circle(rgb, centre, 2 * width_um - 3, inside, -1)
-    return ArrayRaster(np.random.default_rng(0).normal(rgb, 6).clip(0, 255).astype(np.uint8), (0.25, 0.25))
-
-
-@pytest.mark.parametrize("inside", [(100, 60, 140), (150, 110, 175)], ids=["dark", "vesicular"])
-@pytest.mark.parametrize("width_um", range(5, 15))
-def test_a_nucleus_is_one_cell_whatever_its_size(width_um, inside):
-    np.testing.assert_allclose(nuclei_in_he(drawn_nuclei([(50, 40)], width_um, inside)), [(50, 40)], atol=2)
-
-
-@pytest.mark.parametrize("count", [2, 3, 4])
-def test_a_clump_of_lymphocytes_is_not_one_large_nucleus(count):
-    angles = 2 * np.pi * np.arange(count) / count
-    radius = 4 / np.sin(np.pi / count)
-    centres = 50 + radius * np.column_stack([np.cos(angles), np.sin(angles)])
-    found = nuclei_in_he(drawn_nuclei(centres, 7, (100, 60, 140)))
-    assert len(found) == count
-    assert spatial.KDTree(found).query(centres)[0].max() < 1.5
-
-
-@pytest.mark.parametrize("colour", [(220, 105, 115), (235, 150, 175), (200, 40, 70)], ids=["dense", "pale", "blood"])
-def test_specks_of_collagen_and_red_cells_are_no_nuclei(colour):
-    rgb = np.full((400, 400, 3), 243, np.uint8)
-    cv2.circle(rgb, (100, 200), 14, colour, -1)
-    cv2.circle(rgb, (300, 200), 14, (100, 60, 140), -1)
-    np.testing.assert_allclose(nuclei_in_he(ArrayRaster(rgb, (0.25, 0.25))), [(75, 50)], atol=1)

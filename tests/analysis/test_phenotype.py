@@ -12,6 +12,7 @@ from multivstain.card import Marker
 from multivstain.errors import MvsError
 from multivstain.geometry import Rect
 from multivstain.slides.output.mask import Mask
+from multivstain.slides.regions.annotations import read_annotations
 
 SIDE = 2048
 RADIUS = 400
@@ -73,6 +74,55 @@ def test_the_detector_finds_every_generated_nucleus_once(analysed):
     result = analysed(HOT, outlined(), nuclei=None)
     assert result.cells == (SIDE // 16) ** 2
     assert densities_of(result.regions[0]) == pytest.approx(HOT, rel=0.03)
+
+
+def test_every_type_has_its_density_in_each_compartment_and_across_the_edge(analysed, tmp_path):
+    (line,) = analysed(EXCLUDED, outlined()).regions
+    tumour = Tumour.generate(SIDE, RADIUS, EXCLUDED)
+    areas = np.diff([0, np.pi * RADIUS**2, np.pi * (RADIUS + MARGIN_UM) ** 2, SIDE**2]) / 1e6
+    for name in set(tumour.types):
+        expected = np.bincount(tumour.zones[tumour.types == name], minlength=3) / areas
+        assert [line[f"per_mm2_{name}_{zone}"] for zone in ZONES] == pytest.approx(expected, rel=0.03, abs=3)
+    distances = [float(cell["tumour_distance_um"]) for cell in rows_in(tmp_path / "out/cells.csv")]
+    np.testing.assert_allclose(distances, np.hypot(*(tumour.centres - SIDE / 2).T) - RADIUS, atol=3)
+    bands = {int(band["from_um"]): band for band in rows_in(tmp_path / "out/profile.csv")}
+    for start in (-100, 0, 400):
+        ring_mm2 = np.pi * ((RADIUS + start + 50) ** 2 - (RADIUS + start) ** 2) / 1e6
+        assert float(bands[start]["mm2"]) == pytest.approx(ring_mm2, rel=0.04)
+    assert float(bands[-100]["per_mm2_CD8 T"]) < 100 < 700 < float(bands[100]["per_mm2_CD8 T"])
+
+
+def test_packed_lymphocytes_are_an_aggregate_and_packed_tumour_cells_are_not(he, tmp_path):
+    tumour = Tumour.generate(SIDE, RADIUS, (0, 0, 0), spacing_um=11)
+    is_packed = np.hypot(*(tumour.centres - (300, 1700)).T) < 150
+    tumour.types[is_packed] = "B"
+    np.savetxt(tmp_path / "given.csv", tumour.centres, "%.2f", ",", header="x_um,y_um", comments="")
+    result = multivstain.analyze(
+        tumour.write_stain(tmp_path / "s.tif", he), he, tmp_path, nuclei=tmp_path / "given.csv"
+    )
+    _, found = result.regions
+    assert (found["region"], found["phenotype"]) == ("lymphoid aggregate 1", None)
+    assert found["mm2"] == pytest.approx(np.pi * 0.15**2, rel=0.12)
+    is_inside = np.array([bool(cell["aggregate"]) for cell in rows_in(tmp_path / "cells.csv")])
+    assert is_inside.sum() == found["cells"]
+    assert is_packed[is_inside].mean() > 0.95
+    (drawn,) = read_annotations(tmp_path / "aggregates.geojson")
+    assert drawn.shape.centroid.coords[0] == pytest.approx((600, 3400), abs=12)
+
+
+@pytest.mark.parametrize(
+    "panel",
+    [
+        ["CD3_1:1000", "CD8", "CD20", "CD68_1:100", "FOXP3", "CK_1:150", "SMA"],
+        ["CD3e", "CD8a", "cd20", "CD68", "FoxP3", "Pan-CK", "\N{GREEK SMALL LETTER ALPHA}-SMA"],
+    ],
+)
+def test_the_published_panels_have_default_types(panel):
+    gates = read_gates(None, panel, dict.fromkeys(panel, 0.5))
+    means = np.eye(7)
+    means[[1, 4], 0] = 1
+    expected = ["other T", "CD8 T", "B", "macrophage", "regulatory T", "epithelial", "smooth muscle"]
+    assert [gates.types[code] for code in gates.apply(means, panel)] == expected
 
 
 def test_unstained_and_ignored_areas_count_for_neither_cells_nor_area(analysed, tmp_path):

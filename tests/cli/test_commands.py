@@ -43,6 +43,10 @@ def test_the_demo_leaves_a_stain_and_a_preview(tmp_path):
         (["mvs-analyze", __file__], "--he"),
         (["mvs-analyze", __file__, "--he", __file__], "that mvs-run wrote"),
         (["mvs-export", __file__, "-o", "a.onnx"], "checkpoint"),
+        (["mvs-export", "-o", "a.onnx"], "--from"),
+        (["mvs-view", __file__], "--he"),
+        (["mvs-view", "."], "no cohort's folder"),
+        (["mvs-view", __file__, "--he", __file__], "that mvs-run wrote"),
         (["mvs-prepare", "absent.csv"], "absent.csv"),
         (["mvs-train", "absent.csv"], "absent.csv"),
         (["mvs-train", "absent.csv", "--width", "6"], "multiple of 4"),
@@ -65,6 +69,6 @@ def test_the_doctor_shows_a_working_cpu():
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys; from multivstain.cli import analyze, export, prepare, run, train; print(*sys.modules)"
+    script = "import sys; from multivstain.cli import analyze, export, prepare, run, train, train_nuclei, view; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"numpy", "torch", "onnx", "cv2"} & set(loaded)

@@ -106,7 +106,7 @@ def _background(stained: Sequence[Field], random: np.random.Generator) -> Plane:
     weights = np.zeros((_SIDE, _SIDE), np.float32)
     for rank, index in enumerate(random.integers(len(stained), size=_BACKGROUNDS)):
         field = stained[index]
-        turns = random.integers(4)
+        turns = int(random.integers(4))
         dyes = np.rot90(absorbance(np.asarray(cv2.resize(field.rgb, (_SIDE, _SIDE)), np.uint8)), turns)
         empty = np.rot90(cv2.resize(cv2.GaussianBlur(field.known, (0, 0), 0.8), (_SIDE, _SIDE)), turns)
         tissue = cv2.blur(dyes[..., 1], (15, 15)).clip(0.02, 0.4)
@@ -163,7 +163,9 @@ def _population(random: np.random.Generator) -> _Population:
 def _red_cells(random: np.random.Generator) -> _Population:
     dye = random.uniform(0.6, 1.5) * (np.array(_RED_CELL_DYE) + random.normal(0, 0.05, 3))
     grain = 0.04 * _noise(2, random)
-    return _Population(2.5, 0.12, 1.4, dye.astype(np.float32), grain, 0.1, 0, 0.1, 0, 0.8, random.integers(10, 150))
+    return _Population(
+        2.5, 0.12, 1.4, dye.astype(np.float32), grain, 0.1, 0, 0.1, 0, 0.8, int(random.integers(10, 150))
+    )
 
 
 def _scattered(

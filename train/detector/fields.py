@@ -47,7 +47,7 @@ class Field:
     """`known` is 1 where every nucleus is among `nuclei`. It and `nuclear` cover the image, at any size of their own.
 
     `sureness` is each nucleus's, from 0 to 1. `nuclear` is 1 inside nuclei, where a stain shows that.
-    `restain` is how far its colours may be varied, and `gain` brings its dyes to the strength that a teacher knows best.
+    `restain` is how far its colours may be varied, and `gain` brings its dyes to their usual strength.
     """
 
     rgb: Rgb

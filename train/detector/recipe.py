@@ -88,7 +88,7 @@ def trained_teacher(recipe: Recipe, fields: Fields, device: torch.device, *, pro
 
 
 def self_taught(recipe: Recipe, fields: Fields, teacher: Residual, device: torch.device, *, progress: bool) -> Residual:
-    """So far the pairs have only shown where no nucleus is. Now they show those that the teacher and the stain agree on."""
+    """So far the pairs only showed where no nucleus is. Now they show those that teacher and stain agree on."""
     settings = recipe.settings(1 + recipe.teacher_steps // 4)
     sources = [
         Source(fields.outlined, 0.2, _OUTLINED_ZOOMS),

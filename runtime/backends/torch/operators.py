@@ -155,9 +155,8 @@ def _average_pool(
 
 def _slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
     index = [slice(None)] * x.ndim
-    for start, end, axis, step in zip(
-        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
-    ):
+    axes = axes or range(len(starts))
+    for start, end, axis, step in zip(starts, ends, axes, steps or [1] * len(axes), strict=True):
         index[axis] = slice(start, min(end, x.shape[axis]), step)
     return x[tuple(index)]
 
@@ -197,7 +196,9 @@ def _resize(
 
 
 def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return x[(*[slice(None)] * (axis % x.ndim), indices)]
+    index: list[Any] = [slice(None)] * x.ndim
+    index[axis] = indices
+    return x[tuple(index)]
 
 
 def _reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
