@@ -73,8 +73,9 @@ def _turns(job: Job) -> Iterator[_Turn]:
     for block in sorted(job.blocks, key=lambda each: (each.rect.left // band, each.rect.top, each.rect.left)):
         rect = block.rect
         left = rect.left // band * band
-        still_to_come = Rect(left, rect.bottom, left + band, job.mask.extent.bottom)
-        known = frozenset(window for window in known if window & rect or window & still_to_come)
+        rest_of_row = Rect(rect.left, rect.top, left + band, rect.bottom)
+        rows_below = Rect(left, rect.bottom, left + band, job.mask.extent.bottom)
+        known = frozenset(window for window in known if window & rest_of_row or window & rows_below)
         yield _Turn(block, known)
         known |= {window for window in block.windows if window & rect != window}
 

@@ -70,6 +70,8 @@ def until_shown(page, pane, condition):
     """Drawing takes a few frames."""
     for _ in range(100):
         above_scale_bar = picture_of(at_rest(page).locator(f"#pane-{pane}"))[:-70]
+        # The screenshot may take in a pixel of the page around the pane.
+        above_scale_bar[:2] = above_scale_bar[:, :2] = above_scale_bar[:, -2:] = 0
         if condition(above_scale_bar):
             return
         page.wait_for_timeout(100)
