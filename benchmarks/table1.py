@@ -81,13 +81,14 @@ def trained(table: Path, run: Path, settings: Settings, threads: int) -> Path | 
 @click.option("--batch", default=16)
 @click.option("--width", default=32, help="Of the paper's network.")
 @click.option("--encoder", default="vgg19")
+@click.option("--encoder-weights", default="")
 @click.option("--acp-images", default=0)
 @click.option("--seed", default=0)
 @click.option("--jobs", default=1, help="Runs at a time.")
 def main(pairs: Path, out: Path, width: int, jobs: int, **budget: Any) -> None:
     # Each run's last weights are scored, so that no row is helped by a lucky checkpoint.
     budget["validate_every"] = budget["steps"]
-    of_acp = {name: budget.pop(name) for name in ("encoder", "acp_images")}
+    of_acp = {name: budget.pop(name) for name in ("encoder", "encoder_weights", "acp_images")}
     moved = out / "displaced" / "pairs.csv"
     moved = moved if moved.exists() else displaced(pairs, moved.parent)
     rows = [(name, pairs, changes) for name, changes in (MULTIPLEX | SINGLEPLEX).items()]

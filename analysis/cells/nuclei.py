@@ -12,14 +12,18 @@ from multivstain.workers import Workers
 
 Plane = NDArray[np.float32]
 
+# In a nuclear channel, a nucleus is a spot of about this σ, against surroundings that are this many times as wide.
 _SPOT_UM = 2.0
 _SURROUNDINGS = 1.5
+# No two peaks are closer than this.
 _APART_UM = 3.0
+# How far a spot must stand out: as a share of the brightest pixels, and of its surroundings.
 _LEAST_DYE = 0.02
 _LEAST_SHARE = 0.05
-_WIDEST_UM = 16
+# A tumour's nucleus shows as a ring of such spots. A spot of this σ replaces those within its radius.
 _LARGE_SPOT_UM = 3.5
 _LARGE_RADIUS_UM = 7.5
+# It must be nearly as strong as they are, which a clump of small nuclei is not, and round, which a gland's row is not.
 _LARGE_SHARE = 0.8
 _LEAST_ROUNDNESS = 0.4
 
@@ -35,14 +39,11 @@ def nuclei_in_he(he: Raster) -> Points:
 
 
 def nuclei_in_channel(plane: Plane, mpp: float) -> Points:
-    """The channel has no fixed unit, so a spot is judged against the image's own brightest pixels."""
-    return _nuclei(plane, mpp, _LEAST_DYE * float(np.percentile(plane, 99.9)))
-
-
-def _nuclei(amount: Plane, mpp: float, least: float, least_rise: float = 0) -> Points:
     """The small spots, with each group of them that is one large nucleus replaced by its centre."""
-    _, small, strengths = _spots(amount, mpp, _SPOT_UM, least, least_rise)
-    blurred, large, large_strengths = _spots(amount, mpp, _LARGE_SPOT_UM, least)
+    # The channel has no fixed unit.
+    least = _LEAST_DYE * float(np.percentile(plane, 99.9))
+    _, small, strengths = _spots(plane, mpp, _SPOT_UM, least)
+    blurred, large, large_strengths = _spots(plane, mpp, _LARGE_SPOT_UM, least)
     parts = spatial.KDTree(small).query_ball_point(large, _LARGE_RADIUS_UM / mpp)
     is_kept = np.ones(len(small), bool)
     is_whole = np.zeros(len(large), bool)
@@ -55,16 +56,13 @@ def _nuclei(amount: Plane, mpp: float, least: float, least_rise: float = 0) -> P
     return np.asarray((centres_px + 0.5) * mpp, np.float64)
 
 
-def _spots(amount: Plane, mpp: float, um: float, least: float, least_rise: float = 0) -> tuple[Plane, Points, Plane]:
+def _spots(amount: Plane, mpp: float, um: float, least: float) -> tuple[Plane, Points, Plane]:
     """The blurred image, and the pixel and strength of each peak of a difference of Gaussians."""
     spot, around = _blurred(amount, um / mpp)
     contrast = spot - around
     side = 2 * round(_APART_UM / mpp) + 1
     highest = cv2.dilate(contrast, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side)))
     peaks = (contrast >= highest) & (contrast > least + _LEAST_SHARE * around)
-    if least_rise:
-        square = np.ones((round(_WIDEST_UM / mpp) + 1,) * 2, np.uint8)
-        peaks &= cv2.morphologyEx(spot, cv2.MORPH_TOPHAT, square) > least_rise
     # A flat top is one peak.
     _, _, _, centroids = cv2.connectedComponentsWithStats(peaks.view(np.uint8))
     # The first is that of the background.

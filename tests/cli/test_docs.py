@@ -14,6 +14,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import onnx
 import pytest
+import torch
 from click.testing import CliRunner
 from dask_jobqueue import SLURMCluster
 from pin4 import amounts_of, photographed
@@ -26,9 +27,9 @@ from multivstain.slides.synthetic import generate_section, write_slide
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = {each.name: each for each in importlib.metadata.entry_points(group="console_scripts") if "mvs-" in each.name}
-QUICKLY = {"mvs-train": "--method regression --steps 2 --width 4 --batch 2 --crop 256", "mvs-eval": "--no-fid"}
+QUICKLY = {"mvs-train": "--method regression --steps 2 --width 4 --batch 2 --crop 256", "mvs-eval": "--no-fid", "mvs-view": "--no-browser"}
 # These need a GPU, a cluster or large weights. Their options are checked, and other tests run them on stand-ins.
-ONLY_PARSED = ("--tensorrt", "--scheduler", "--fetch", "sbatch", "torchrun", "--backbone", "--teacher")
+ONLY_PARSED = "--tensorrt --scheduler --fetch sbatch torchrun --backbone --teacher --from .pt2 mvs-train-nuclei".split()
 
 
 def blocks_in(page, language):
@@ -64,6 +65,16 @@ def write_pairs(folder):
     (folder / "split.csv").write_text("train,valid,test\np0_1,p1_1,p2_1\np3_1,,\n")
 
 
+def write_cohort(folder):
+    lines = ["stain,he,response"]
+    for index in range(2):
+        write_slide(folder / f"{index}.svs", generate_section(600, 600, seed=index).rgb)
+        multivstain.stain(folder / f"{index}.svs", "demo", folder / f"stain-{index}.ome.tif")
+        lines.append(f"stain-{index}.ome.tif,{index}.svs,{['yes', 'no'][index]}")
+    (folder / "cohort.csv").write_text("\n".join(lines))
+    multivstain.analyze_cohort(folder / "cohort.csv", folder / "cohort")
+
+
 def write_foreign_model(path):
     model = onnx.parser.parse_model(
         '<ir_version: 9, opset_import: ["": 18]> theirs (float[1,3,H,W] x) => (float[1,2,H,W] y)'
@@ -97,9 +108,10 @@ def files(tmp_path_factory, model, checkpoint_path, data):
     regions = (annotation(box(300 * index, 0, 300 * (index + 1), 700), kind=kind) for index, kind in classes)
     write_geojson(folder / "regions.geojson", *regions)
     for name, page in {"gates": "analysis", "card": "models", "settings": "training", "expect": "evaluation"}.items():
-        (folder / f"{name}.toml").write_text(blocks_in(ROOT / f"docs/{page}.md", "toml")[0])
+        (folder / f"{name}.toml").write_text(blocks_in(ROOT / f"docs/{page}.md", "toml")[-1])
     (folder / "slides.csv").write_text("slide\nslides/a.svs\n")
-    (folder / "cohort.csv").write_text("stain,he\nslide.ome.tif,slide.svs\n")
+    write_cohort(folder)
+    multivstain.analyze(folder / "slide.ome.tif", folder / "slide.svs", folder / "analysis")
     return folder
 
 
@@ -109,6 +121,8 @@ def sandbox(files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
     monkeypatch.setattr(logging.getLogger("multivstain"), "handlers", [])
     monkeypatch.setattr(signal, "signal", lambda *_: None)
+    # The viewer waits for Ctrl-C.
+    monkeypatch.setattr("multivstain.cli.view.time", MagicMock(**{"sleep.side_effect": KeyboardInterrupt}))
 
 
 def without_outputs(names):
@@ -122,7 +136,8 @@ def without_outputs(names):
 @cases("sh", "mvs-")
 def test_commands(sandbox, block):
     without_outputs(re.findall(r" -o ([\w./-]+)", block))
-    for line in re.findall(r"mvs-[a-z-]+(?: [^\"\n]*)?", re.sub(r"\S+/mvs-summary", "SUMMARY", block)):
+    joined = re.sub(r"\S+/mvs-summary", "SUMMARY", block.replace("\\\n", ""))
+    for line in re.findall(r"mvs-[a-z-]+(?: [^\"\n]*)?", joined):
         name, *arguments = shlex.split(line.replace("SUMMARY", "stains/mvs-summary"), comments=True)
         command = COMMANDS[name].load()
         if any(word in block for word in ONLY_PARSED):
@@ -171,6 +186,17 @@ def check_without_slurm(block, monkeypatch):
     assert all(part in scripts[0] for part in ("--gpus=1", "--cpus-per-task=16", "--nthreads 1"))
     assert schedulers[0].startswith("tcp://127.0.0.1:")
     assert [result.state for result in variables["results"]] == ["stained"]
+
+
+def test_the_steps_for_miphei_vit_work_on_a_network_of_its_shape(sandbox):
+    page = ROOT / "docs/models.md"
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Conv2d(3, 16, 1), torch.nn.Tanh())
+    exec(blocks_in(page, "python")[0], {"torch": torch, "network": network})
+    Path("miphei.toml").write_text(blocks_in(page, "toml")[0])
+    result = CliRunner().invoke(COMMANDS["mvs-export"].load(), "miphei.pt2 --card miphei.toml -o miphei.onnx")
+    assert result.exit_code == 0, result.output
+    assert multivstain.load_model("miphei.onnx").output_mpp(0.5) == pytest.approx(1)
 
 
 def test_the_training_settings_are_valid(sandbox):

@@ -157,7 +157,7 @@ def _slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps:
     index = [slice(None)] * x.ndim
     axes = axes or range(len(starts))
     for start, end, axis, step in zip(starts, ends, axes, steps or [1] * len(axes), strict=True):
-        index[axis] = slice(start, min(end, x.shape[axis]), step)
+        index[axis] = slice(*slice(start, end, step).indices(x.shape[axis]))
     return x[tuple(index)]
 
 
