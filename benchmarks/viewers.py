@@ -42,7 +42,7 @@ def by_libvips(path: Path, level: int, channel: int, tile: Rect, scratch: Path) 
 def by_viv(path: Path, level: int, channel: int, tile: Rect, scratch: Path) -> NDArray[Any]:
     if not (scratch / "node_modules").exists():
         subprocess.run(
-            ["npm", "install", "--silent", "--prefix", scratch, "@vivjs/loaders@0.21", "jsdom@24"], check=True
+            ["npm", "install", "--silent", "--prefix", scratch, "@vivjs/loaders@0.21", "jsdom@31"], check=True
         )
     script = shutil.copy(Path(__file__).with_name("viv.mjs"), scratch)
     place = map(str, (level, channel, tile.left // tile.width, tile.top // tile.height))

@@ -5,9 +5,6 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import TypeVar
-
-T = TypeVar("T")
 
 # An endless wait would hold back Ctrl-C on Windows.
 _POLL_S = 0.1
@@ -15,7 +12,7 @@ _POLL_S = 0.1
 _INTERRUPTED = 130
 
 
-def stopped_at_once(work: Callable[[], T]) -> T:
+def stopped_at_once[T](work: Callable[[], T]) -> T:
     """Python hears a signal only on the main thread, between calls. So that thread does nothing but wait."""
     done = Future[T]()
 

@@ -2,15 +2,13 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from multivstain.errors import MvsError
 from multivstain.limits import MOST_SETTINGS_BYTES
 from multivstain.tables import plain_name
-
-T = TypeVar("T")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -42,7 +40,7 @@ def plain_keys(values: dict[str, Any], source: object) -> dict[str, Any]:
     return plain
 
 
-def as_struct(values: dict[str, Any], kind: type[T], *, source: str) -> T:
+def as_struct[T](values: dict[str, Any], kind: type[T], *, source: str) -> T:
     try:
         return msgspec.convert(values, kind, strict=False)
     except msgspec.ValidationError as error:

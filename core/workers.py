@@ -6,11 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import cv2
 
-T = TypeVar("T")
 # Calls a function on every item, perhaps on many threads, and returns the results in order.
 Spread = Callable[[Callable[[Any], Any], Iterable[Any]], list[Any]]
 
@@ -59,6 +58,6 @@ class Workers:
 
         return run_all
 
-    def in_background(self, function: Callable[[], T]) -> Future[T]:
+    def in_background[T](self, function: Callable[[], T]) -> Future[T]:
         """Two of these run at a time. They may use `spread`."""
         return self._background.submit(function)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +23,6 @@ from multivstain.runtime.plan import Block
 from multivstain.runtime.stitch import Canvas
 from multivstain.slides.raster import Rgb
 from multivstain.workers import Workers
-
-T = TypeVar("T")
 
 # Blocks are taken in upright bands of about this many windows, so that what is kept does not grow with the slide.
 _BAND_WINDOWS = 96
@@ -86,7 +84,7 @@ def _stained(
     """Each window's values, in order. Closing it stops the threads."""
     count = len(runner.backend.lanes) + (_SPARE_ON_GPU if runner.backend.gpus else _SPARE_ON_CPU)
     stainer = _Stainer(job, runner, workers, count)
-    batches = iter(lambda: list(itertools.islice(windows, runner.request.batch)), [])
+    batches = itertools.batched(windows, runner.request.batch)
     threads = ThreadPoolExecutor(count, "mvs-feeder")
     try:
         started = (threads.submit(stainer.stain, batch) for batch in batches)
@@ -98,7 +96,7 @@ def _stained(
         threads.shutdown(cancel_futures=True)
 
 
-def _result_of(future: Future[T]) -> T:
+def _result_of[T](future: Future[T]) -> T:
     while not future.done():
         wait([future], POLL_S)
     return future.result()

@@ -101,7 +101,7 @@ def table(tmp_path):
 
 @pytest.fixture(scope="session")
 def t_cell_cohort(tmp_path_factory):
-    """Its table, its analysed folder, and each patient's T cells per mm² of tumour. The first patient has two slides."""
+    """Its table, its analysed folder, and each patient's T cells per mm² of tumour. One patient has two slides."""
     folder = tmp_path_factory.mktemp("cohort")
     slides = [(160, 100), (220, 300), *((220, each) for each in (180, 300, 260, 900, 1200, 1000, 1400))]
     lines = ["stain,he,nuclei,annotations,patient,arm,coin,scanner,block"]

@@ -5,14 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from multivstain.errors import MvsError
-
-T = TypeVar("T")
 
 # The others wait while the leader reads a cohort's images or downloads weights.
 _PATIENCE = timedelta(hours=2)
@@ -30,7 +28,7 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def once(self, work: Callable[[], T]) -> T:
+    def once[T](self, work: Callable[[], T]) -> T:
         """The leader does the work, and all get its result or its error."""
         if self.size == 1:
             return work()

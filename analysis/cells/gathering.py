@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import batched, chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,7 @@ class Found(NamedTuple):
 def gathered(objects: Iterable[Found], scale: Factor = 1) -> Cells:
     """InstanSeg gives a cell's nucleus and its body as two objects, and overlapping tiles give one cell twice."""
     remaining = (each for each in objects if _meaning(each.class_name) != _NO_CELL)
-    parts = iter(lambda: list(islice(remaining, _OBJECTS_AT_A_TIME)), [])
+    parts = batched(remaining, _OBJECTS_AT_A_TIME)
     cells = Cells.joined([_as_cells(part).placed(scale) for part in parts])
     meanings = np.fromiter(map(_meaning, cells.classes), np.uint8, len(cells))
     cells.classes[meanings != _CELL] = ""

@@ -1,29 +1,27 @@
 """Adding up dataclasses of sums, field by field. A field is an array, or another such dataclass."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from multivstain.analysis.pixels import Floats
 
-Sums = TypeVar("Sums")
 
-
-def summed(records: Sequence[Sums]) -> Sums:
+def summed[Sums](records: Sequence[Sums]) -> Sums:
     return _by_field(lambda *arrays: np.sum(arrays, axis=0), *records)
 
 
-def scaled(record: Sums, factors: np.typing.ArrayLike) -> Sums:
+def scaled[Sums](record: Sums, factors: np.typing.ArrayLike) -> Sums:
     return _by_field(lambda array: array * factors, record)
 
 
-def stacked(records: Sequence[Sums]) -> Sums:
+def stacked[Sums](records: Sequence[Sums]) -> Sums:
     """Each array gains a first axis, which runs over the records."""
     return _by_field(lambda *arrays: np.array(arrays), *records)
 
 
-def resampled_totals(records: Sequence[Sums], resamples: int) -> Iterator[Sums]:
+def resampled_totals[Sums](records: Sequence[Sums], resamples: int) -> Iterator[Sums]:
     """The bootstrap: each total is of as many records as there are, drawn with replacement."""
     count = len(records)
     stack = stacked(records)
@@ -32,7 +30,7 @@ def resampled_totals(records: Sequence[Sums], resamples: int) -> Iterator[Sums]:
         yield _weighted_total(stack, times_drawn)
 
 
-def _weighted_total(stack: Sums, weights: Floats) -> Sums:
+def _weighted_total[Sums](stack: Sums, weights: Floats) -> Sums:
     def total(array: Floats) -> Floats:
         # For arrays this small, numpy.tensordot takes several times as long.
         return (weights @ array.reshape(len(weights), -1)).reshape(array.shape[1:])
@@ -40,7 +38,7 @@ def _weighted_total(stack: Sums, weights: Floats) -> Sums:
     return _by_field(total, stack)
 
 
-def _by_field(combine: Callable[..., Any], *records: Sums) -> Sums:
+def _by_field[Sums](combine: Callable[..., Any], *records: Sums) -> Sums:
     """`combine` is given the same array of every record."""
     first = records[0]
     combined = {}

@@ -69,6 +69,7 @@ def test_the_doctor_shows_a_working_cpu():
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys; from multivstain.cli import analyze, export, prepare, run, train, train_nuclei, view; print(*sys.modules)"
+    commands = "analyze, export, prepare, run, train, train_nuclei, view"
+    script = f"import sys; from multivstain.cli import {commands}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"numpy", "torch", "onnx", "cv2"} & set(loaded)

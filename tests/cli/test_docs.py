@@ -27,9 +27,16 @@ from multivstain.slides.synthetic import generate_section, write_slide
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = {each.name: each for each in importlib.metadata.entry_points(group="console_scripts") if "mvs-" in each.name}
-QUICKLY = {"mvs-train": "--method regression --steps 2 --width 4 --batch 2 --crop 256", "mvs-eval": "--no-fid", "mvs-view": "--no-browser"}
+QUICKLY = {
+    "mvs-train": "--method regression --steps 2 --width 4 --batch 2 --crop 256",
+    "mvs-eval": "--no-fid",
+    "mvs-view": "--no-browser",
+}
 # These need a GPU, a cluster or large weights. Their options are checked, and other tests run them on stand-ins.
-ONLY_PARSED = "--tensorrt --scheduler --fetch sbatch torchrun --backbone --teacher --from .pt2 mvs-train-nuclei".split()
+ONLY_PARSED = [
+    *("--tensorrt", "--scheduler", "sbatch", "torchrun"),
+    *("--fetch", "--backbone", "--teacher", "--from", ".pt2", "mvs-train-nuclei"),
+]
 
 
 def blocks_in(page, language):

@@ -26,7 +26,7 @@ BODIES = [
     "a, y = Split<axis = 1>(x, parts)",
     "a = ReduceMean(x, last)  b = Sub(x, a)  c = Pow(b, two)  d = Sqrt(c)  e = Neg(d)  y = Exp(e)",
     "a = Tanh(x)  b = HardSwish(x)  c = Softplus(x)  d = Max(a, b)  e = Min(d, c)  f = Abs(e)  y = Identity(f)",
-    "a = Range(zero, six, one)  b = Cast<to = 1>(a)  s = Shape(x)  c = Expand(b, s)  d = Add(c, two)  y = Reciprocal(d)",
+    "a = Range(zero, six, one)  b = Cast<to=1>(a)  s = Shape(x)  c = Expand(b, s)  d = Add(c, two)  y = Reciprocal(d)",
     "s = Shape(x)  a = ConstantOfShape(s)  b = Relu(x)  c = Equal(a, b)  y = Where(c, two, x)",
     "a = Unsqueeze(x, last)  b = Squeeze(a, last)  c = Gather<axis = -1>(b, one)  y = Softmax<axis = 1>(c)",
 ]

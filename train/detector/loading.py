@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import cv2
 import numpy as np
@@ -10,8 +10,6 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from multivstain.workers import usable_cores
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -27,7 +25,7 @@ class _Seeded(Dataset[Any]):
         return self.make(np.random.default_rng([self.seed, index]))
 
 
-def at_random(make: Callable[[np.random.Generator], T], count: int, seed: int, device: torch.device) -> Iterator[T]:
+def at_random[T](make: Callable[[np.random.Generator], T], count: int, seed: int, device: torch.device) -> Iterator[T]:
     on_gpu = device.type == "cuda"
     processes = usable_cores() - 1 if on_gpu else 0
     # A process that is forked while OpenCV has threads would wait for them for ever.
