@@ -32,7 +32,8 @@ def join_anndata(path: Path, slides: Mapping[str, Analysis], columns: Mapping[st
         for name, each in slides.items():
             data = anndata.read_h5ad(Path(each.folder, ANNDATA))
             arrays = {"X": data.X, "obsm/spatial": data.obsm["spatial"]}
-            arrays |= {f"layers/{key}": values for key, values in data.layers.items()}
+            # The layer without a name is X.
+            arrays |= {f"layers/{key}": values for key, values in data.layers.items() if key}
             backdrops[name] = data.uns["spatial"][LIBRARY]
             if each is first:
                 anndata.io.write_elem(joined, "/", data[:0].copy())

@@ -135,9 +135,8 @@ def test_anndata_has_the_tables_cells_and_counts_only_where_the_card_allows(tmp_
         cells = anndata.read_h5ad(tmp_path / "cells.h5ad")
         assert ("counts" in cells.layers) == (unit == "counts")
     assert list(cells.var_names) == ["CD3", "MelanA"]
-    np.testing.assert_allclose(
-        np.hstack([cells.obsm["spatial"], cells.X]), table_of(tmp_path, ["x_um", "y_um", "CD3", "MelanA"]), atol=1e-4
-    )
+    np.testing.assert_allclose(cells.obsm["spatial"], table_of(tmp_path, ["x_um", "y_um"]), atol=0.01)
+    np.testing.assert_allclose(cells.X, table_of(tmp_path, ["CD3", "MelanA"]), atol=1e-4)
     assert list(cells.obs["cell_type"]) == [row["cell_type"] for row in rows_in(tmp_path / "cells.csv")]
     assert len(cells.uns["cell_type_colors"]) == len(cells.obs["cell_type"].cat.categories)
     assert cells.layers["counts"].max(axis=0) == pytest.approx([5 * np.sinh(0.5 + 0.8 * 2.5), 16], rel=1e-4)

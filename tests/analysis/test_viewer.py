@@ -124,7 +124,8 @@ def test_a_marker_is_drawn_in_its_place_and_can_be_shown_alone_recoloured_and_br
     row.locator(".alone").click()
     row.locator(".colour").fill("#404040")
     row.locator(".brightness").fill("1")
-    until_shown(page, 1, lambda picture: abs(picture.max() - 64) < 15 and is_the_tumour(picture[..., 0] > 45))
+    until_shown(page, 1, lambda picture: picture.max() < 96 and is_the_tumour(picture[..., 0] > 45))
+    until_shown(page, 1, lambda picture: abs(np.median(picture[picture > 45]) - 64) < 4)
     expect(row).to_contain_text("Shown from 0 to 0.10")
     expect(page.locator("#markers")).to_contain_text(ODD)
     assert page.title() == "Multi-V-Stain viewer"
