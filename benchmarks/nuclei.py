@@ -13,7 +13,6 @@ from multivstain.analysis.cells.cells import Cells
 from multivstain.analysis.cells.detector import Detector
 from multivstain.analysis.cells.labelled import LabelledTile, read_labelled
 from multivstain.analysis.cells.nuclei import outlines_in_he
-from multivstain.analysis.cells.stars import moved_inside
 from multivstain.slides.raster import ArrayRaster
 
 
@@ -49,7 +48,7 @@ def counted(tile: LabelledTile, scan_mpp: float | None = None, detector: Detecto
     he = ArrayRaster(rgb, (tile.mpp * len(tile.rgb) / len(rgb),) * 2)
     cells = Cells.around(outlines_in_he(he, detector))
     labels = tile.labels
-    x, y = (moved_inside(cells.centres, he.extent, he.mpp) / tile.mpp).astype(int).T
+    x, y = (cells.centres / tile.mpp).astype(int).T
     sizes = np.bincount(labels.ravel())
     overlapped = set()
     for polygon in cells.nuclei.placed(1 / tile.mpp).polygons():

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import time
 
 from tqdm import tqdm
@@ -10,6 +11,9 @@ _LINE_EVERY_S = 10
 _FIGURES = "{n:,.0f}/{total:,.0f}{unit}, {rate_noinv_fmt}, {remaining} left{postfix}"
 
 log = logging.getLogger(__name__)
+
+# Its own lock is shared between processes, and Python warns of that one when a signal ends the program.
+tqdm.set_lock(threading.RLock())
 
 
 class Progress:

@@ -69,7 +69,7 @@ def read_multiplex(path: Path) -> Multiplex:
         with tifffile.TiffFile(path) as tiff:
             root = ElementTree.fromstring(tiff.ome_metadata or "<none/>")
             series = tiff.series[0]
-            check_marker_count(series.sizes.get("channel", 1), path)
+            check_marker_count(series.sizes.get("C", 1), path)
             channels = _whole(series, path)
             axes = series.axes
     except MvsError:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import simulated_gpu
 import viewers
+from huggingface_hub import constants
 from hypothesis import settings
 from support import TABLE, annotation, random_checkpoint, truth_of, write_geojson, write_protein
 from tumours import Tumour
@@ -21,6 +22,9 @@ from multivstain.export.exporting import export
 from multivstain.runtime.backends.cuda import driver
 from multivstain.slides.synthetic import generate_section, write_slide
 from multivstain.train.checkpoint import save_checkpoint
+
+# Some mirrors set a timeout of years, under which the hub's HTTP library overflows.
+constants.HF_HUB_ETAG_TIMEOUT = 300
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -35,9 +35,8 @@ class Cells:
     @classmethod
     def around(cls, nuclei: Stars) -> "Cells":
         """Complete ones."""
-        inner, outer = with_cytoplasm(nuclei)
-        cells = replace(cls.at(nuclei.centres), nuclei=Outlines.of_stars(inner), bodies=Outlines.of_stars(outer))
-        return cells._named()
+        inner, outer = map(Outlines.of_stars, with_cytoplasm(nuclei))
+        return replace(cls.at(inner.centroids()), nuclei=inner, bodies=outer)._named()
 
     @classmethod
     def joined(cls, parts: Sequence["Cells"]) -> "Cells":

@@ -7,6 +7,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from multivstain.analysis.cells import maps
@@ -66,7 +67,7 @@ class Detector:
             if job.blocks:
                 run_job(job, self.model.runner(setup, extent), workers, store, lambda done: bar.advance(done / 1e6))
         nuclei, _ = maps.nuclei_among(found)
-        return nuclei
+        return nuclei.cut_to(np.multiply([he.extent.width, he.extent.height], he.mpp))
 
 
 @cache

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from scipy import spatial
 
 from multivstain.analysis.cells.detector import Detector
-from multivstain.analysis.cells.stars import Points, Stars, moved_inside
+from multivstain.analysis.cells.stars import Points, Stars
 from multivstain.slides.raster import Raster
 from multivstain.workers import Workers
 
@@ -34,8 +34,7 @@ def outlines_in_he(he: Raster, detector: Detector | None = None) -> Stars:
 
 
 def nuclei_in_he(he: Raster) -> Points:
-    """Their centres, all inside the image."""
-    return moved_inside(outlines_in_he(he).centres, he.extent, he.mpp)
+    return outlines_in_he(he).centres
 
 
 def nuclei_in_channel(plane: Plane, mpp: float) -> Points:

@@ -40,10 +40,7 @@ class Outlines:
         anchors[known] = corners[starts[:-1][known]]
         owners = np.repeat(np.arange(len(known)), np.diff(starts))
         rough = cls(anchors, (corners - anchors[owners]).astype(np.float32), starts)
-        here, ahead, twice_area = rough._triangles()
-        totals = 3 * rough._summed(twice_area)
-        moments = np.column_stack([rough._summed(twice_area * each) for each in (here + ahead).T])
-        anchors = anchors + moments / np.where(totals, totals, np.inf)[:, None]
+        anchors = rough.centroids()
         return cls(anchors, (corners - anchors[owners]).astype(np.float32), starts)
 
     @classmethod
@@ -56,6 +53,13 @@ class Outlines:
         anchors = np.concatenate([part.anchors for part in parts])
         offsets = np.concatenate([part.offsets for part in parts])
         return cls(anchors, offsets, _starts(np.concatenate([part.counts for part in parts])))
+
+    def centroids(self) -> Points:
+        """That of an outline without area is its anchor."""
+        here, ahead, twice_area = self._triangles()
+        totals = 3 * self._summed(twice_area)
+        moments = np.column_stack([self._summed(twice_area * each) for each in (here + ahead).T])
+        return np.asarray(self.anchors + moments / np.where(totals, totals, np.inf)[:, None])
 
     def __len__(self) -> int:
         return len(self.anchors)

@@ -20,6 +20,8 @@ DIRECTIONS = np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)])
 
 # Tables give positions to 0.01 µm.
 ROUNDING_UM = 0.02
+# A star that an image's edge cuts needs some room around its centre.
+_FROM_EDGE_UM = 0.25
 # A cell reaches this far beyond its nucleus, unless it meets another.
 CYTOPLASM_UM = 2.5
 # Neighbours stay this far from the line between them, so that rounding their corners cannot make them overlap.
@@ -75,6 +77,16 @@ class Stars:
         """The radius of each star in `which`, along the ray that is nearest to its offset."""
         rays = np.rint(np.arctan2(offsets[:, 1], offsets[:, 0]) * (RAYS / (2 * np.pi))).astype(int) % RAYS
         return np.asarray(self.radii[which, rays])
+
+    def cut_to(self, size_um: Points) -> "Stars":
+        """Their parts inside an image of this width and height."""
+        centres = self.centres.clip(_FROM_EDGE_UM, size_um - _FROM_EDGE_UM)
+        radii = self.radii.copy()
+        reach = radii.max(axis=1, initial=0)[:, None]
+        cut = ((centres < reach) | (centres > size_um - reach)).any(axis=1)
+        room = np.where(DIRECTIONS > 0, size_um - centres[cut, None], centres[cut, None])
+        radii[cut] = np.minimum(radii[cut], (room / np.abs(DIRECTIONS).clip(min=1e-9)).min(axis=2))
+        return Stars(centres, radii)
 
     def near_pairs(self, margin_um: float = 0) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """Every two stars that could touch if both were wider by the margin. The first has the lower index."""

@@ -101,6 +101,6 @@ def _densities(groups: Groups, comparisons: Sequence[Line]) -> str:
                     axes.hlines(np.median(densities), place - 0.3, place + 0.3, "black")
             axes.set_xticks(range(len(groups)), list(groups), rotation=30 if len(groups) > 2 else 0)
             axes.set(title=f"{cell_type}, {compartment}", ylabel="per mm²", xlim=(-0.6, len(groups) - 0.4))
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
 
     return plotted(draw, 2.5 * _COLUMNS, 2.2 * rows)

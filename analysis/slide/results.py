@@ -152,8 +152,7 @@ def _detected(
     nuclei = detector.nuclei_in(
         he.levels[0], workers, wanted=stained_tissue, retouch=places.without_fill, progress=progress
     )
-    cells = Cells.around(nuclei)
-    return replace(cells, centres=moved_inside(cells.centres, he.bounds, he.mpp))
+    return Cells.around(nuclei)
 
 
 def _counted_cells(

@@ -141,7 +141,7 @@ def _page_order(series: tifffile.TiffPageSeries, pixels: ElementTree.Element | N
         if len(series) > 1:
             raise SlideError(f"{path} holds {len(series)} planes, such as focal planes.\nExport the sharpest alone.")
         return [0]
-    if page.samplesperpixel == 1 and series.sizes.get("channel") == len(series) == 3:
+    if page.samplesperpixel == 1 and series.sizes.get("C") == len(series) == 3:
         if pixels is not None:
             return rgb_order([channel.get("Name", "") for channel in pixels.iterfind("{*}Channel")], path)
         if (imagej := page.parent.imagej_metadata) is not None:

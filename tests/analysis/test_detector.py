@@ -96,3 +96,10 @@ def test_the_command_makes_a_detector_that_an_analysis_takes(data, table, slide,
     assert multivstain.analyze(stain, slide, tmp_path / "out", nuclei=tmp_path / "own.onnx").cells < 50
     with pytest.raises(MvsError, match="finds no nuclei"):
         multivstain.analyze(stain, slide, tmp_path / "other", nuclei=model.path)
+
+
+def test_a_nucleus_that_the_edge_cuts_is_outlined_inside_the_image():
+    he = drawn_nuclei([(1, 40), (50, 1.5)], 8, (100, 60, 140))
+    found = outlines_in_he(he)
+    assert len(found) == 2
+    assert found.corners().min() > -1e-4

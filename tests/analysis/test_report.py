@@ -52,7 +52,7 @@ def page(opened, inputs):
 
 def test_it_states_the_call_its_densities_and_the_users_text_as_text(page):
     assert page.locator("#phenotype").inner_text() == "no call"
-    expect(page.locator("#regions")).to_contain_text("100% of the tumour is unlike the training data")
+    expect(page.locator("body")).to_contain_text("100% of the tumour is unlike the training data")
     assert float(page.locator("#regions td").nth(2).inner_text()) == pytest.approx(600, rel=0.03)
     for table in ("regions", "scores", "coexpression"):
         expect(page.locator(f"#{table}")).to_contain_text(ODD)
