@@ -50,6 +50,7 @@ def to_spatialdata(stain: PathLike, he: PathLike, analysis: PathLike) -> Any:
 
     table = anndata.read_h5ad(folder / ANNDATA)
     table.uns.pop("spatial", None)
+    assert isinstance(table.obs, pd.DataFrame)
     table.obs["element"] = pd.Categorical([_CELLS] * table.n_obs)
     table.obs["cell_id"] = table.obs["cell_id"].astype(object)
 

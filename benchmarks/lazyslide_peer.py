@@ -16,7 +16,7 @@ def main(name: str, weights: str, slide: str, out: str = "") -> None:
     # It is spared finding the tissue.
     add_tissues(wsi, "tissues", [box(0, 0, width, height)])
     lazyslide.pp.tile_tissues(wsi, 256, stride_px=192, mpp=0.25, edge=True, background_filter=False)
-    model = MODEL_REGISTRY[name](model_path=weights)
+    model = MODEL_REGISTRY[name](model_path=weights)  # type: ignore[call-arg]
     lazyslide.tl.virtual_stain(wsi, model, image_key="stain", pbar=False)
     print(len(wsi["tiles"]))
     if out:

@@ -50,8 +50,8 @@ class Tumour:
     ) -> "Tumour":
         random = np.random.default_rng(0)
         steps = np.arange(spacing_um // 2, side_um, spacing_um)
-        centres = np.stack(np.meshgrid(steps, steps), axis=-1).reshape(-1, 2)
-        centres = (centres + random.integers(-2, 3, centres.shape) + 0.5).clip(max=side_um - 0.5)
+        places = np.stack(np.meshgrid(steps, steps), axis=-1).reshape(-1, 2)
+        centres = (places + random.integers(-2, 3, places.shape) + 0.5).clip(max=side_um - 0.5)
         zones = np.digitize(np.hypot(*(centres - side_um / 2).T), [radius_um, radius_um + MARGIN_UM])
         types = np.where(zones, random.choice(["other", "other T", "B"], len(zones), p=[0.9, 0.05, 0.05]), "tumour")
         for zone, density in enumerate(t_per_mm2):

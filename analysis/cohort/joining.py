@@ -41,6 +41,7 @@ def join_anndata(path: Path, slides: Mapping[str, Analysis], columns: Mapping[st
                     _lengthen(joined, key, total)
             for key, values in arrays.items():
                 joined[key][start : start + data.n_obs] = values
+            assert isinstance(data.obs, pd.DataFrame)
             labels.append(data.obs.reset_index(drop=True))
             start += data.n_obs
         cells = _joined(labels, {name: {"slide": name, **columns[name]} for name in slides})

@@ -42,7 +42,7 @@ def telling_fields(results: Results) -> list[Field]:
 
     def choose_typical(reason: str, flags: NDArray[np.bool_]) -> None:
         """The middle one by its T cells, among the fuller half of the fields that are mostly of that kind."""
-        (own,) = np.nonzero((count(flags) > cells / 2) & (cells >= min(_LEAST_CELLS, cells.max())))
+        (own,) = np.nonzero((count(flags) > cells / 2) & (cells >= min(_LEAST_CELLS, int(cells.max()))))
         if len(own):
             own = own[cells[own] >= np.median(cells[own])]
             reasons.setdefault(int(own[np.argsort(count(is_t)[own])[len(own) // 2]]), []).append(reason)

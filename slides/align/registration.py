@@ -67,7 +67,7 @@ class Registration:
         self._mpp = mpp
         self._levels = levels
         # Compressed on the image's own scale, so that counts and intensities look alike.
-        self._nuclei = np.arcsinh(nuclei / max(np.abs(nuclei).mean(), np.float32(1e-9)))
+        self._nuclei = np.arcsinh(nuclei / max(float(np.abs(nuclei).mean()), 1e-9))
         self.size_um = nuclei.shape[1] * mpp, nuclei.shape[0] * mpp
         self._side_um = math.sqrt(math.prod(self.size_um))
         self._finest = max(mpp, *levels[0].mpp, self._side_um / _FINEST_SIDE)

@@ -114,7 +114,7 @@ def _background(stained: Sequence[Field], random: np.random.Generator) -> Plane:
         total += dyes * weight[..., None]
         weights += weight
     # The few places where every tile has a nucleus take the mean of the rest.
-    mean = total.sum(axis=(0, 1)) / max(weights.sum(), 1e-9)
+    mean = total.sum(axis=(0, 1)) / max(float(weights.sum()), 1e-9)
     return np.asarray((total + 1e-9 * mean) / (weights[..., None] + 1e-9) * random.uniform(0.5, 1.3), np.float32)
 
 

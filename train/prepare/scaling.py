@@ -85,7 +85,7 @@ class Scaling:
         thresholds = {}
         for sample, of_markers in histograms.items():
             edges = [_otsu_edge(histogram) for histogram in of_markers]
-            thresholds[sample] = _for_each_plane(edges) * widths
+            thresholds[sample] = (_for_each_plane(edges) * widths).astype(np.float32)
         return thresholds
 
     def _statistics(self, training: Sequence[RegionCounts]) -> list[Arcsinh]:
