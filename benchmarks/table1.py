@@ -31,7 +31,6 @@ MULTIPLEX: dict[str, dict[str, Any]] = {
     "multi-v-stain-without-acp": {"method": "multi-v-stain", "acp_weight": 0},
     "residual": {"method": "residual"},
 }
-SINGLEPLEX: dict[str, dict[str, Any]] = {f"{name}-singleplex": {"method": name, "singleplex": True} for name in PAPER}
 COLUMNS = ("ms_ssim", "ms_ssim_4_scales", "fid", "kid", "coexpression_nmse", "pearson", "cell_auc")
 
 
@@ -83,16 +82,20 @@ def trained(table: Path, run: Path, settings: Settings, threads: int) -> Path | 
 @click.option("--encoder", default="vgg19")
 @click.option("--encoder-weights", default="")
 @click.option("--acp-images", default=0)
+@click.option(
+    "--singleplex", type=click.Choice(PAPER), multiple=True, default=PAPER, help="Also train these by marker."
+)
 @click.option("--seed", default=0)
 @click.option("--jobs", default=1, help="Runs at a time.")
-def main(pairs: Path, out: Path, width: int, jobs: int, **budget: Any) -> None:
+def main(pairs: Path, out: Path, width: int, singleplex: tuple[str, ...], jobs: int, **budget: Any) -> None:
     # Each run's last weights are scored, so that no row is helped by a lucky checkpoint.
     budget["validate_every"] = budget["steps"]
     of_acp = {name: budget.pop(name) for name in ("encoder", "encoder_weights", "acp_images")}
     moved = out / "displaced" / "pairs.csv"
     moved = moved if moved.exists() else displaced(pairs, moved.parent)
-    rows = [(name, pairs, changes) for name, changes in (MULTIPLEX | SINGLEPLEX).items()]
+    rows = [(name, pairs, changes) for name, changes in MULTIPLEX.items()]
     rows += [(f"{name}-displaced", moved, changes) for name, changes in MULTIPLEX.items()]
+    rows += [(f"{name}-singleplex", pairs, {"method": name, "singleplex": True}) for name in singleplex]
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         runs = []
         for name, table, changes in rows:
