@@ -1,6 +1,7 @@
 """A published stainer with random weights, beside LazySlide and beside our own small network: time, memory and seams.
 
-Seams are how far a stain changes when the slide is moved by half a window's step.
+A slide is stained twice, the second time moved by half a window's step. The tissue cancels in the difference of the two,
+and a seam shows as a line across which that difference jumps.
 """
 
 import json
@@ -62,8 +63,9 @@ def seams(programs: Programs, program: str, folder: Path) -> str:
         tifffile.imwrite(slide, pixels, tile=(256, 256), resolution=(4e4, 4e4), resolutionunit="centimeter")
         stains.append(programs.stain_by(program, slide))
     moved = _SHIFT // 4
-    change = np.abs(stains[0][:, moved:, moved:] - stains[1][:, :-moved, :-moved])[:, _RIM:-_RIM, _RIM:-_RIM]
-    return f"{change.mean():.2f} of 255 on average, {np.quantile(change, 0.999):.0f} at the 99.9th percentile"
+    change = (stains[0][:, moved:, moved:] - stains[1][:, :-moved, :-moved])[:, _RIM:-_RIM, _RIM:-_RIM]
+    jumps = [np.abs(np.diff(each, axis=1)).mean(axis=(0, 2)) for each in (change, change.swapaxes(1, 2))]
+    return f"the worst line jumps by {np.max(jumps):.2f} of 255, and the mean change is {np.abs(change).mean():.2f}"
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
