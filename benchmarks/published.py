@@ -1,6 +1,6 @@
 """A published stainer with random weights, beside LazySlide and beside our own small network: time, memory and seams.
 
-A slide is stained twice, the second time moved by half a window's step. The tissue cancels in the difference of the two,
+A slide is stained twice, the second time moved by half a window's step. The tissue cancels in their difference,
 and a seam shows as a line across which that difference jumps.
 """
 
