@@ -43,8 +43,7 @@ class Recipe:
     backbone: str = "convnext_tiny.fb_in22k_ft_in1k"
     backbone_weights: str = ""
     teacher_steps: int = 1000
-    steps: int = 5000
-    rounds: int = 2
+    steps: int = 10_000
     batch: int = 10
     width: int = 16
     seed: int = 0
@@ -114,7 +113,4 @@ def trained_pupil(
     for slide in recipe.slides:
         if taught := [labelled_by(teacher, field) for field in slide_fields(slide, _MOST_MM2_OF_A_SLIDE, random)]:
             sources.append(Source(taught, 0.25 / len(recipe.slides), _ZOOMS))
-    pupil = new_network(settings)
-    for index in range(recipe.rounds):
-        pupil = fit(pupil, sources, replace(settings, seed=recipe.seed + index), device=device, progress=progress)
-    return pupil
+    return fit(new_network(settings), sources, settings, device=device, progress=progress)
