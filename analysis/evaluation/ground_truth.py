@@ -11,7 +11,7 @@ import numpy as np
 from multivstain.analysis.cells.cells import Cells
 from multivstain.analysis.cells.label_images import read_labels
 from multivstain.analysis.cells.means import Labels, Means, mask_centres, mask_means, outline_means
-from multivstain.analysis.cells.nuclei import nuclei_in_channel, outlines_in_he
+from multivstain.analysis.cells.nuclei import outlines_in_channel, outlines_in_he
 from multivstain.analysis.cells.readers import read_cells
 from multivstain.card import Marker
 from multivstain.markers import is_nuclear
@@ -74,7 +74,7 @@ def _read_truth(pair: Pair, markers: Sequence[Marker], nuclear: Sequence[str] | 
         real = Cells.at(mask_centres(labels, (PROTEIN_MPP, PROTEIN_MPP)))
         source = "the masks"
     elif (plane := _nuclear_plane(pair, images, nuclear)) is not None:
-        real = Cells.at(nuclei_in_channel(plane, PROTEIN_MPP)).completed()
+        real = Cells.around(outlines_in_channel(plane, PROTEIN_MPP))
         source = "the nuclear channel"
     else:
         real = virtual

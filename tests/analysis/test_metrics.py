@@ -13,7 +13,7 @@ from scipy import linalg, ndimage, spatial, stats
 from torchmetrics.functional.image import multiscale_structural_similarity_index_measure
 
 from multivstain.analysis.cells.means import coexpression, disc_means, mask_means
-from multivstain.analysis.cells.nuclei import nuclei_in_channel, nuclei_in_he
+from multivstain.analysis.cells.nuclei import nuclei_in_he, outlines_in_channel
 from multivstain.analysis.cells.readers import Origin, read_centres
 from multivstain.analysis.evaluation.fid import Inception, fid, kid
 from multivstain.analysis.evaluation.ms_ssim import ms_ssim, scales_for
@@ -93,8 +93,10 @@ def test_nuclei_in_real_he_lie_on_those_in_its_dapi_and_glass_has_none(data):
     stem = "f12146_53552_01"
     virtual = nuclei_in_he(ArrayRaster(read_rgb(data / f"colon/he/{stem}.jpg"), (0.25, 0.25)))
     dapi = read_multiplex(data / f"colon/restored/{stem}.ome.tif").channels[0]
-    real = nuclei_in_channel(dapi.astype(np.float32), 1)
+    real = outlines_in_channel(dapi.astype(np.float32), 1).centres
     assert len(real) > 30
+    assert len(real) == pytest.approx(len(virtual), rel=0.2)
+    assert not len(outlines_in_channel(np.zeros((90, 70), np.float32), 1))
     for these, those in [(real, virtual), (virtual, real)]:
         distances_um, _ = spatial.KDTree(these).query(those)
         assert (distances_um < 3).mean() > 0.6
