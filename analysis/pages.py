@@ -30,7 +30,7 @@ class Picture:
     key: Sequence[tuple[str, str]] = ()
 
     @classmethod
-    def of(cls, title: str, image: NDArray[np.uint8], view: View, key: Sequence[tuple[str, str]] = ()) -> "Picture":
+    def of(cls, title: str, image: NDArray[np.uint8], view: View, key: Sequence[tuple[str, str]] = ()) -> Picture:
         """With a scale bar."""
         marked = image.copy() if image.ndim == 3 else np.dstack([image] * 3)
         draw_scale_bar(marked, view)

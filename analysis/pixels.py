@@ -22,12 +22,12 @@ class PixelSums:
     products: Floats
 
     @classmethod
-    def none(cls) -> "PixelSums":
+    def none(cls) -> PixelSums:
         """The sums of no pixels, to which those of any number of markers can be added."""
         return cls(*np.zeros((len(fields(cls)), 1)))
 
     @classmethod
-    def of(cls, predicted: NDArray[np.floating], true: NDArray[np.floating]) -> "PixelSums":
+    def of(cls, predicted: NDArray[np.floating], true: NDArray[np.floating]) -> PixelSums:
         """The first axis of both is the marker."""
         by_marker = []
         for predicted_plane, true_plane in zip(predicted, true, strict=True):
@@ -36,7 +36,7 @@ class PixelSums:
             by_marker.append([len(x), x.sum(), y.sum(), x @ x, y @ y, x @ y])
         return cls(*np.transpose(by_marker))
 
-    def __add__(self, other: "PixelSums") -> "PixelSums":
+    def __add__(self, other: PixelSums) -> PixelSums:
         return PixelSums(**{name: own + getattr(other, name) for name, own in vars(self).items()})
 
     @property

@@ -75,7 +75,7 @@ class ModelStainer:
         whole = resized(planes[rows], (max(whole_width, width), max(whole_height, height)))
         cropped = whole[:, :height, :width]
         own_markers = [self.model.card.markers[row] for row in rows]
-        return np.stack(list(map(rescaled, cropped, own_markers, markers)))
+        return np.stack(list(map(rescaled, cropped, own_markers, markers, strict=True)))
 
     def row_of(self, marker: Marker) -> int:
         """Its position in the model, which must have it."""

@@ -47,7 +47,7 @@ class Tumour:
     @classmethod
     def generate(
         cls, side_um: int, radius_um: float, t_per_mm2: tuple[float, float, float], *, spacing_um: int = SPACING_UM
-    ) -> "Tumour":
+    ) -> Tumour:
         random = np.random.default_rng(0)
         steps = np.arange(spacing_um // 2, side_um, spacing_um)
         places = np.stack(np.meshgrid(steps, steps), axis=-1).reshape(-1, 2)

@@ -43,7 +43,7 @@ def main(slides: tuple[str, ...], model: str, out: str, **options: Any) -> Outco
     Repeat the command to go on after an interruption: finished slides are skipped.
     """
 
-    def work() -> "list[Result]":
+    def work() -> list[Result]:
         from multivstain.runtime.cohort.running import stain_cohort
 
         return stain_cohort(slides, model, out, progress=True, **options)
@@ -63,7 +63,7 @@ def main(slides: tuple[str, ...], model: str, out: str, **options: Any) -> Outco
     return Outcome({"slides": [_flattened(result) for result in results]}, "\n".join(lines), problems=problems)
 
 
-def _in_words(result: "Result") -> str:
+def _in_words(result: Result) -> str:
     summary = result.summary
     assert summary is not None
     if result.state != "stained":
@@ -74,7 +74,7 @@ def _in_words(result: "Result") -> str:
     )
 
 
-def _flattened(result: "Result") -> dict[str, Any]:
+def _flattened(result: Result) -> dict[str, Any]:
     """A result's fields beside its summary's. Where both have a field, the result's holds."""
     fields = asdict(result)
     summary: dict[str, Any] = fields.pop("summary") or {}

@@ -226,7 +226,7 @@ class Card(Struct, frozen=True, kw_only=True):
             parts.append(f"Cite: {self.citation.rstrip('.')}.")
         return " ".join(filter(None, parts))
 
-    def at_step(self, step: int, pearson: dict[str, float], agreement: dict[str, float]) -> "Card":
+    def at_step(self, step: int, pearson: dict[str, float], agreement: dict[str, float]) -> Card:
         """With what training has measured there: against real pairs, and against the teacher."""
         return replace(
             self,

@@ -36,7 +36,7 @@ class Progress:
             disable=not (shown and total and sys.stderr.isatty()),
         )
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Progress:
         return self
 
     def __exit__(self, *_: object) -> None:

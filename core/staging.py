@@ -79,5 +79,5 @@ def _read_record(folder: Path, main: str) -> dict[str, str]:
     """Each file's digest, by its name. Without a sound record, nothing counts as ours."""
     try:
         return msgspec.json.decode(_record_path(folder, main).read_bytes(), type=dict[str, str])
-    except (OSError, msgspec.DecodeError):
+    except OSError, msgspec.DecodeError:
         return {}

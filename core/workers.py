@@ -33,7 +33,7 @@ class Workers:
         self._pool = ThreadPoolExecutor(usable_cores(), "mvs-worker")
         self._background = ThreadPoolExecutor(2, "mvs-background")
 
-    def __enter__(self) -> "Workers":
+    def __enter__(self) -> Workers:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -55,7 +55,7 @@ class Exported:
     statement: str
 
     @classmethod
-    def of(cls, file: ModelFile, float32_error: float | None, float16_error: float | None) -> "Exported":
+    def of(cls, file: ModelFile, float32_error: float | None, float16_error: float | None) -> Exported:
         geometry = file.card.geometry
         return cls(
             model=file.path,

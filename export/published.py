@@ -41,7 +41,7 @@ class Published:
     network: _Network
 
     @classmethod
-    def named(cls, name: str) -> "Published":
+    def named(cls, name: str) -> Published:
         check_choice("from", name, sorted(path.stem for path in _CARDS.glob("*.toml")))
         card = read_toml(_CARDS / f"{name}.toml")
         return cls(name, card, msgspec.convert(card.pop("network"), _Network))

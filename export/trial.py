@@ -85,7 +85,7 @@ class Trial:
         try:
             onnx.shape_inference.infer_shapes(typed(self.model, half=True), check_type=True, strict_mode=True)
             return float(np.abs(run_float16(self.model, window, self.folder) - expected).max())
-        except (BackendError, KeyError, RuntimeError, TypeError, ValueError, onnx.shape_inference.InferenceError):
+        except BackendError, KeyError, RuntimeError, TypeError, ValueError, onnx.shape_inference.InferenceError:
             return None
 
     def _check_nuclei(self, card: Card) -> None:

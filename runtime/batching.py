@@ -78,13 +78,11 @@ def _turns(job: Job) -> Iterator[_Turn]:
         known |= {window for window in block.windows if window & rect != window}
 
 
-def _stained(
-    windows: Iterator[Rect], job: Job, runner: Runner, workers: Workers
-) -> Generator[NDArray[Any], None, None]:
+def _stained(windows: Iterator[Rect], job: Job, runner: Runner, workers: Workers) -> Generator[NDArray[Any]]:
     """Each window's values, in order. Closing it stops the threads."""
     count = len(runner.backend.lanes) + (_SPARE_ON_GPU if runner.backend.gpus else _SPARE_ON_CPU)
     stainer = _Stainer(job, runner, workers, count)
-    batches = itertools.batched(windows, runner.request.batch)
+    batches = itertools.batched(windows, runner.request.batch, strict=False)
     threads = ThreadPoolExecutor(count, "mvs-feeder")
     try:
         started = (threads.submit(stainer.stain, batch) for batch in batches)

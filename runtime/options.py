@@ -58,7 +58,7 @@ class Options:
             "skip_stain_check": bool(self.skip_stain_check),
         }
 
-    def digest(self, model: Model, roi: "Outline | None") -> str:
+    def digest(self, model: Model, roi: Outline | None) -> str:
         """A hash of the options that change the pixels. Stains store it, so its recipe must not change.
 
         Where the work is done is left out: every back end must give the same stain.

@@ -61,7 +61,7 @@ class Layout:
     @classmethod
     def choose(
         cls, geometry: Geometry, *, tile: int | None = None, blend: int | None = None, fitting: int = DEFAULT_TILE
-    ) -> "Layout":
+    ) -> Layout:
         """`tile` and `blend` are in input pixels, and are rounded up to the model's stride.
 
         `fitting` is the side of the largest window that memory allows, and limits only the default.
@@ -80,7 +80,7 @@ class Layout:
         return cls(geometry, step, overlap)
 
     @classmethod
-    def _of_fixed_side(cls, geometry: Geometry, side: int, tile: int | None, blend: int | None) -> "Layout":
+    def _of_fixed_side(cls, geometry: Geometry, side: int, tile: int | None, blend: int | None) -> Layout:
         if tile not in (None, side):
             raise MvsError(f"This model takes windows of {side} pixels alone.\nLeave out --tile.")
         if geometry.context:

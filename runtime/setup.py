@@ -46,7 +46,7 @@ class Setup:
         devices: Sequence[int] | str = (0,),
         tile: int | None = None,
         blend: int | None = None,
-    ) -> "Setup":
+    ) -> Setup:
         check_choice("dtype", dtype, list(FULL_SCALE))
         channels = channels_of(model.card.marker_names, markers)
         numbers = _devices(devices)
@@ -61,7 +61,7 @@ class Setup:
         free = tile is None and card.geometry.exact
         return cls(layout, np.dtype(dtype), backend, request, has_gpu=bool(gpus), tile_is_free=free)
 
-    def fitted_to(self, extent: Rect) -> "Setup":
+    def fitted_to(self, extent: Rect) -> Setup:
         """On a CPU a small image gets smaller windows, which keep all lanes busy and are quicker to check."""
         step = self.layout.step
         stride = self.layout.stride

@@ -63,7 +63,7 @@ class Summary:
     busy_s: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, slide: Path, output: Path, metadata: Metadata) -> "Summary":
+    def of(cls, slide: Path, output: Path, metadata: Metadata) -> Summary:
         """What a finished stain's metadata tells. It holds nothing about the run itself."""
         provenance = metadata.provenance
         return cls(
@@ -244,7 +244,7 @@ class Staining:
         )
 
 
-def _read_roi(path: PathLike | None, slide: Slide) -> "Outline | None":
+def _read_roi(path: PathLike | None, slide: Slide) -> Outline | None:
     if path is None:
         return None
     from multivstain.slides.regions.annotations import read_roi

@@ -64,7 +64,7 @@ class Slide:
         self.whole = self._scan.whole or self.bounds
         self.objective = self._scan.objective
 
-    def __enter__(self) -> "Slide":
+    def __enter__(self) -> Slide:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -84,5 +84,5 @@ def load_checkpoint(path: Path) -> Checkpoint:
 def _is_onnx(path: Path) -> bool:
     try:
         return not zipfile.is_zipfile(path) and bool(onnx.load_model_from_string(path.read_bytes()).graph.node)
-    except (DecodeError, OSError):
+    except DecodeError, OSError:
         return False

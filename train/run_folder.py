@@ -45,7 +45,7 @@ class RunFolder:
     def examples(self) -> Path:
         return self.path / ".examples"
 
-    def of_marker(self, index: int) -> "RunFolder":
+    def of_marker(self, index: int) -> RunFolder:
         return RunFolder(self.path / f"marker-{index + 1}")
 
     @contextmanager
@@ -137,7 +137,7 @@ class RunFolder:
         run = load_checkpoint(self.last).run or {}
         return not run.get("learner")
 
-    def _with_members(self) -> list["RunFolder"]:
+    def _with_members(self) -> list[RunFolder]:
         """This folder, and those of each marker of a singleplex run."""
         return [self, *(RunFolder(path) for path in self.path.glob("marker-[0-9]*"))]
 

@@ -150,7 +150,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """The paper's network and its discriminator read 0.25 µm. The residual network needs only 0.5."""
         return 0.5 if self.network == "residual" and not self.adversarial_weight else 0.25
 
-    def with_paths(self, change: Callable[[str], str]) -> "Settings":
+    def with_paths(self, change: Callable[[str], str]) -> Settings:
         """With `change` made to each setting that names a file."""
         values = msgspec.structs.asdict(self)
         changed = {name: change(value) for name, value in values.items() if _is_path(name, value)}

@@ -107,7 +107,7 @@ class Trainer:
         share_asked, *means = self.team.mean(torch.stack([asked, *losses.values()])).tolist()
         return dict(zip(losses, means, strict=True)), share_asked > 0
 
-    def _upcoming(self, first: int) -> Generator[Batch, None, None]:
+    def _upcoming(self, first: int) -> Generator[Batch]:
         """This process's part of each batch from step `first` on. Threads cut the crops a few steps ahead."""
         places = range(self.team.rank, self.settings.batch, self.team.size)
         cutters = min(_MOST_CUTTERS, max(1, usable_cores() // 2))

@@ -28,18 +28,18 @@ class Cells:
     bodies: Outlines
 
     @classmethod
-    def at(cls, centres: Points) -> "Cells":
+    def at(cls, centres: Points) -> Cells:
         unknown = Outlines.unknown(centres)
         return cls(no_texts(len(centres)), no_texts(len(centres)), centres, unknown, unknown)
 
     @classmethod
-    def around(cls, nuclei: Stars) -> "Cells":
+    def around(cls, nuclei: Stars) -> Cells:
         """Complete ones."""
         inner, outer = map(Outlines.of_stars, with_cytoplasm(nuclei))
         return replace(cls.at(inner.centroids()), nuclei=inner, bodies=outer)._named()
 
     @classmethod
-    def joined(cls, parts: Sequence["Cells"]) -> "Cells":
+    def joined(cls, parts: Sequence[Cells]) -> Cells:
         parts = [cls.at(np.empty((0, 2))), *parts]
         return cls(
             ids=np.concatenate([part.ids for part in parts]),
@@ -52,18 +52,18 @@ class Cells:
     def __len__(self) -> int:
         return len(self.centres)
 
-    def __getitem__(self, which: Any) -> "Cells":
+    def __getitem__(self, which: Any) -> Cells:
         return Cells(self.ids[which], self.classes[which], self.centres[which], self.nuclei[which], self.bodies[which])
 
-    def where(self, flags: NDArray[np.bool_]) -> "Cells":
+    def where(self, flags: NDArray[np.bool_]) -> Cells:
         return self if flags.all() else self[flags]
 
-    def placed(self, scale: Factor, shift: Factor = 0) -> "Cells":
+    def placed(self, scale: Factor, shift: Factor = 0) -> Cells:
         """Scaled, and then shifted."""
         nuclei, bodies = (each.placed(scale, shift) for each in (self.nuclei, self.bodies))
         return replace(self, centres=self.centres * scale + shift, nuclei=nuclei, bodies=bodies)
 
-    def completed(self) -> "Cells":
+    def completed(self) -> Cells:
         """What is known stays as it is. A body that is not known is grown around the nucleus, as the detector's are."""
         lacks_nucleus = self.nuclei.counts == 0
         lacks_body = self.bodies.counts == 0
@@ -82,7 +82,7 @@ class Cells:
         which = np.flatnonzero(self.bodies.counts)
         return which, self.bodies[which]
 
-    def _named(self) -> "Cells":
+    def _named(self) -> Cells:
         """A cell without an id is named after its place, and so keeps its name whichever others are counted."""
         ids = self.ids.copy()
         unnamed = ids == ""

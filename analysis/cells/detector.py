@@ -32,7 +32,7 @@ class Detector:
     backend: str = "auto"
 
     @classmethod
-    def load(cls, path: Path | None = None, backend: str = "auto") -> "Detector":
+    def load(cls, path: Path | None = None, backend: str = "auto") -> Detector:
         """The built-in one, or a file from `mvs-train-nuclei`."""
         model = load_model(path) if path else _built_in()
         if tuple(model.markers) != maps.NAMES:

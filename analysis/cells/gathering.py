@@ -40,7 +40,7 @@ class Found(NamedTuple):
 def gathered(objects: Iterable[Found], scale: Factor = 1) -> Cells:
     """InstanSeg gives a cell's nucleus and its body as two objects, and overlapping tiles give one cell twice."""
     remaining = (each for each in objects if _meaning(each.class_name) != _NO_CELL)
-    parts = batched(remaining, _OBJECTS_AT_A_TIME)
+    parts = batched(remaining, _OBJECTS_AT_A_TIME, strict=False)
     cells = Cells.joined([_as_cells(part).placed(scale) for part in parts])
     meanings = np.fromiter(map(_meaning, cells.classes), np.uint8, len(cells))
     cells.classes[meanings != _CELL] = ""

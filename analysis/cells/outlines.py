@@ -27,12 +27,12 @@ class Outlines:
     starts: Indices
 
     @classmethod
-    def of_stars(cls, stars: Stars) -> "Outlines":
+    def of_stars(cls, stars: Stars) -> Outlines:
         offsets = stars.radii[..., None] * DIRECTIONS.astype(np.float32)
         return cls(stars.centres, offsets.reshape(-1, 2), np.arange(len(stars) + 1) * RAYS)
 
     @classmethod
-    def of_corners(cls, corners: Points, counts: ArrayLike) -> "Outlines":
+    def of_corners(cls, corners: Points, counts: ArrayLike) -> Outlines:
         """Each is anchored at its centroid, or at its first corner if it has no area."""
         starts = _starts(counts)
         known = np.diff(starts) > 0
@@ -44,11 +44,11 @@ class Outlines:
         return cls(anchors, (corners - anchors[owners]).astype(np.float32), starts)
 
     @classmethod
-    def unknown(cls, anchors: Points) -> "Outlines":
+    def unknown(cls, anchors: Points) -> Outlines:
         return cls(anchors, np.empty((0, 2), np.float32), np.zeros(len(anchors) + 1, np.intp))
 
     @classmethod
-    def joined(cls, parts: Sequence["Outlines"]) -> "Outlines":
+    def joined(cls, parts: Sequence[Outlines]) -> Outlines:
         parts = [cls.unknown(np.empty((0, 2))), *parts]
         anchors = np.concatenate([part.anchors for part in parts])
         offsets = np.concatenate([part.offsets for part in parts])
@@ -64,7 +64,7 @@ class Outlines:
     def __len__(self) -> int:
         return len(self.anchors)
 
-    def __getitem__(self, which: Any) -> "Outlines":
+    def __getitem__(self, which: Any) -> Outlines:
         firsts = self.starts[:-1][which]
         counts = self.starts[1:][which] - firsts
         starts = _starts(counts)
@@ -105,11 +105,11 @@ class Outlines:
             shapely.from_ragged_array(shapely.GeometryType.POLYGON, corners, (starts, np.arange(len(starts))))
         )
 
-    def placed(self, scale: Factor, shift: Factor = 0) -> "Outlines":
+    def placed(self, scale: Factor, shift: Factor = 0) -> Outlines:
         """Scaled, and then shifted."""
         return Outlines(self.anchors * scale + shift, self.offsets * np.asarray(scale, np.float32), self.starts)
 
-    def replaced(self, which: Indices, others: "Outlines") -> "Outlines":
+    def replaced(self, which: Indices, others: Outlines) -> Outlines:
         if len(which) == len(self) and np.array_equal(which, np.arange(len(self))):
             return others
         order = np.arange(len(self))

@@ -57,7 +57,7 @@ class Origin:
     objective: float | None = None
 
     @classmethod
-    def of(cls, slide: Slide) -> "Origin":
+    def of(cls, slide: Slide) -> Origin:
         return cls([slide.path.name], slide.whole, slide.objective)
 
 

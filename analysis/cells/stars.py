@@ -38,16 +38,16 @@ class Stars:
     radii: Radii
 
     @classmethod
-    def discs(cls, centres: Points, radius_um: float) -> "Stars":
+    def discs(cls, centres: Points, radius_um: float) -> Stars:
         return cls(centres, np.full((len(centres), RAYS), radius_um, np.float32))
 
     @classmethod
-    def joined(cls, parts: Sequence["Stars"]) -> "Stars":
+    def joined(cls, parts: Sequence[Stars]) -> Stars:
         parts = [cls.discs(np.empty((0, 2)), 0), *parts]
         return cls(np.concatenate([part.centres for part in parts]), np.concatenate([part.radii for part in parts]))
 
     @classmethod
-    def around(cls, centres: NDArray[Any], corners: NDArray[np.floating]) -> "Stars":
+    def around(cls, centres: NDArray[Any], corners: NDArray[np.floating]) -> Stars:
         """Each ray ends where it last leaves its polygon. `corners` is polygons × corners × 2."""
         start = (corners - centres[:, None])[:, None]
         edge = np.roll(start, -1, axis=2) - start
@@ -63,10 +63,10 @@ class Stars:
     def __len__(self) -> int:
         return len(self.centres)
 
-    def __getitem__(self, which: Any) -> "Stars":
+    def __getitem__(self, which: Any) -> Stars:
         return Stars(self.centres[which], self.radii[which])
 
-    def moved(self, dx: float, dy: float) -> "Stars":
+    def moved(self, dx: float, dy: float) -> Stars:
         return Stars(self.centres + np.array([dx, dy]), self.radii)
 
     def corners(self) -> NDArray[np.float64]:
@@ -78,7 +78,7 @@ class Stars:
         rays = np.rint(np.arctan2(offsets[:, 1], offsets[:, 0]) * (RAYS / (2 * np.pi))).astype(int) % RAYS
         return np.asarray(self.radii[which, rays])
 
-    def cut_to(self, size_um: Points) -> "Stars":
+    def cut_to(self, size_um: Points) -> Stars:
         """Their parts inside an image of this width and height."""
         centres = self.centres.clip(_FROM_EDGE_UM, size_um - _FROM_EDGE_UM)
         radii = self.radii.copy()

@@ -85,7 +85,7 @@ def _lengthen(file: h5py.File, key: str, rows: int) -> None:
     file.create_dataset(key, (rows, empty.shape[1]), empty.dtype).attrs.update(empty.attrs)
 
 
-def _concatenated(columns: "list[pd.Series[Any]]") -> Any:
+def _concatenated(columns: list[pd.Series[Any]]) -> Any:
     if not isinstance(columns[0].dtype, pd.CategoricalDtype):
         return pd.concat(columns, ignore_index=True)
     return pd.api.types.union_categoricals(

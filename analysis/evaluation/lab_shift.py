@@ -39,7 +39,7 @@ class Movement:
     amount: NDArray[np.float64]
     moved: NDArray[np.float64]
 
-    def __add__(self, other: "Movement") -> "Movement":
+    def __add__(self, other: Movement) -> Movement:
         return Movement(self.amount + other.amount, self.moved + other.moved)
 
     @property

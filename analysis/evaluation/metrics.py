@@ -30,7 +30,7 @@ class MeanSums:
     count: Floats
 
     @classmethod
-    def of(cls, values: Floats) -> "MeanSums":
+    def of(cls, values: Floats) -> MeanSums:
         return cls(total=np.nan_to_num(values), count=(~np.isnan(values)).astype(np.float64))
 
     @property
@@ -46,7 +46,7 @@ class CellHistograms:
     positives: Floats
 
     @classmethod
-    def of(cls, predicted: Means, true: Means, thresholds: Floats) -> "CellHistograms":
+    def of(cls, predicted: Means, true: Means, thresholds: Floats) -> CellHistograms:
         """A marker whose threshold is NaN has no cells on either side."""
         bins = np.minimum(predicted * _AUC_BINS, _AUC_BINS - 1).astype(int)
         negatives = np.zeros((_AUC_BINS, len(thresholds)))
@@ -84,7 +84,7 @@ class CoexpressionSums:
     pairs_left_out: Floats
 
     @classmethod
-    def of(cls, predicted_cells: Means, true_cells: Means) -> "CoexpressionSums":
+    def of(cls, predicted_cells: Means, true_cells: Means) -> CoexpressionSums:
         predicted = coexpression(predicted_cells)
         true = coexpression(true_cells)
         defined = ~np.isnan(predicted) & ~np.isnan(true)

@@ -208,7 +208,7 @@ def _distances(features: Sequence[TileFeatures], name: str, notes: list[str]) ->
         if tile_count < least:
             notes.append(f"No {metric.upper()}: there are {tile_count} tiles, and it needs {least}.")
         else:
-            scores[metric] = np.array(list(map(distance, predicted, true)))
+            scores[metric] = np.array(list(map(distance, predicted, true, strict=True)))
             notes.append("FID and KID use torchvision's Inception weights, and do not compare with published figures.")
     return scores
 

@@ -43,7 +43,7 @@ class Overlap:
     virtual: int = 0
     virtual_right: int = 0
 
-    def __add__(self, other: "Overlap") -> "Overlap":
+    def __add__(self, other: Overlap) -> Overlap:
         return Overlap(
             real=self.real + other.real,
             real_found=self.real_found + other.real_found,
@@ -77,7 +77,7 @@ class _Objects:
         x, y = (self.centres + np.array([around.left, around.top])).T
         return np.asarray((core.left <= x) & (x < core.right) & (core.top <= y) & (y < core.bottom))
 
-    def touching(self, others: "_Objects") -> Flags:
+    def touching(self, others: _Objects) -> Flags:
         """One flag for each label."""
         return np.bincount(self.labels[others.labels > 0], minlength=len(self.centres)) > 0
 

@@ -43,9 +43,9 @@ def comparison_picture(
 ) -> Rgb:
     """`real` and `compared` come from `stain_tiles`, and `matches` has a `match_tile` for each stain."""
     rows = [
-        list(map(_titled, real, ["real", *stains])),
-        list(map(_titled, compared, ["compared", *stains])),
-        [_legend(real[0]), *map(_titled, matches, stains)],
+        list(map(_titled, real, ["real", *stains], strict=True)),
+        list(map(_titled, compared, ["compared", *stains], strict=True)),
+        [_legend(real[0]), *map(_titled, matches, stains, strict=True)],
     ]
     return np.vstack([np.hstack(row) for row in rows])
 

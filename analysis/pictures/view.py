@@ -27,7 +27,7 @@ class View:
     height: int
 
     @classmethod
-    def of_box(cls, box: Box, most_side: int) -> "View":
+    def of_box(cls, box: Box, most_side: int) -> View:
         left, top, right, bottom = map(float, box)
         um = max(right - left, bottom - top) / most_side
         return cls(left, top, um, max(1, round((right - left) / um)), max(1, round((bottom - top) / um)))

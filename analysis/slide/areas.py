@@ -38,7 +38,7 @@ class Grid:
     side_um: float
 
     @classmethod
-    def over(cls, stain: Metadata) -> "Grid":
+    def over(cls, stain: Metadata) -> Grid:
         width_um = stain.mask.extent.width * stain.mpp[0]
         height_um = stain.mask.extent.height * stain.mpp[1]
         side_um = max(_FINEST_UM, math.ceil(math.sqrt(width_um * height_um / _MOST_SQUARES)))

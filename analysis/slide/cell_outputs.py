@@ -172,7 +172,7 @@ def _categorical(codes: NDArray[np.integer], names: Any) -> Any:
     return pd.Categorical.from_codes(codes.astype(np.int32), pd.Index(list(names), dtype=object))
 
 
-def _quoted_labels(column: "pd.Series[Any]") -> NDArray[Any]:
+def _quoted_labels(column: pd.Series[Any]) -> NDArray[Any]:
     """Each category is quoted once, and not once for each cell. Numbers stay as they are."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return np.asarray(np.array([*map(_quoted, column.cat.categories), ""], object)[column.cat.codes])

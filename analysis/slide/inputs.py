@@ -28,7 +28,7 @@ def open_he_of(provenance: Provenance, stain: PathLike, he: PathLike) -> Slide:
     return slide
 
 
-def with_figures_of(model: "PathLike | Model | None", provenance: Provenance, stain: PathLike) -> Provenance:
+def with_figures_of(model: PathLike | Model | None, provenance: Provenance, stain: PathLike) -> Provenance:
     """The stain's provenance, with the figures that its model's card has now."""
     if model is None:
         return provenance

@@ -69,7 +69,7 @@ class Viewer:
             self._loop.close()
             self._slides.close()
 
-    def __enter__(self) -> "Viewer":
+    def __enter__(self) -> Viewer:
         return self
 
     def __exit__(self, *_: object) -> None:

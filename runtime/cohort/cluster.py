@@ -37,7 +37,7 @@ class Cluster:
         if not self._client.nthreads():
             log.info("The scheduler has no worker yet. Waiting for one.")
 
-    def __enter__(self) -> "Cluster":
+    def __enter__(self) -> Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:

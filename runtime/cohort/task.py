@@ -48,7 +48,7 @@ class Task:
     overwrite: bool
     again: bool = False
 
-    def absolute(self) -> "Task":
+    def absolute(self) -> Task:
         """The same task with absolute paths, for a process in another folder."""
         roi = self.entry.roi and self.entry.roi.absolute()
         entry = replace(self.entry, slide=self.entry.slide.absolute(), roi=roi)

@@ -25,14 +25,14 @@ class Mask:
 
     extent: Rect
     squares: NDArray[np.bool_]
-    outline: "Outline | None" = None
+    outline: Outline | None = None
 
     @classmethod
-    def full(cls, extent: Rect) -> "Mask":
+    def full(cls, extent: Rect) -> Mask:
         return cls(extent, np.ones(extent.on_grid(MASK_SQUARE).shape, bool))
 
     @classmethod
-    def from_text(cls, extent: Rect, text: str, outline: str | None = None) -> "Mask":
+    def from_text(cls, extent: Rect, text: str, outline: str | None = None) -> Mask:
         grid = extent.on_grid(MASK_SQUARE)
         packed = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
         squares = np.unpackbits(packed, count=grid.area).reshape(grid.shape).astype(bool)
@@ -47,7 +47,7 @@ class Mask:
         """The manual's name for `squares`."""
         return self.squares
 
-    def inside(self, outline: "Outline") -> "Mask":
+    def inside(self, outline: Outline) -> Mask:
         touched = outline.flags(self.extent.on_grid(MASK_SQUARE), MASK_SQUARE, touched=True)
         return Mask(self.extent, self.squares & touched, outline)
 

@@ -38,7 +38,7 @@ class Stained:
     _pages: list[list[tifffile.TiffPage]]
 
     @cached_property
-    def levels(self) -> list["dask.array.Array"]:
+    def levels(self) -> list[dask.array.Array]:
         """Lazy arrays of markers × height × width, finest first."""
         return [_lazy(channels, self.metadata.dtype) for channels in zip(*self._pages, strict=True)]
 
@@ -97,7 +97,7 @@ class Stained:
     def close(self) -> None:
         self._tiff.close()
 
-    def __enter__(self) -> "Stained":
+    def __enter__(self) -> Stained:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -127,7 +127,7 @@ def open_stained(path: PathLike) -> Stained:
     return Stained(metadata, tiff, pages)
 
 
-def _lazy(channels: Sequence[tifffile.TiffPage], dtype: np.dtype[Any]) -> "dask.array.Array":
+def _lazy(channels: Sequence[tifffile.TiffPage], dtype: np.dtype[Any]) -> dask.array.Array:
     def planes(rect: Rect, channel: int) -> NDArray[Any]:
         return _read(channels[channel], rect)[None]
 
@@ -136,7 +136,7 @@ def _lazy(channels: Sequence[tifffile.TiffPage], dtype: np.dtype[Any]) -> "dask.
 
 def lazy_planes(
     planes: Callable[[Rect, int], NDArray[Any]], shape: tuple[int, ...], dtype: np.dtype[Any], together: int = 1
-) -> "dask.array.Array":
+) -> dask.array.Array:
     """An array of channels × height × width. `planes` gives a rectangle of `together` channels, from the one named."""
     import dask.array
     from dask.array.core import normalize_chunks

@@ -71,7 +71,7 @@ class PyramidWriter:
             self._file.close()
             raise
 
-    def __enter__(self) -> "PyramidWriter":
+    def __enter__(self) -> PyramidWriter:
         return self
 
     def __exit__(self, *_: object) -> None:

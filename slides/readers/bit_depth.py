@@ -27,7 +27,7 @@ class Samples:
     premultiplied: bool = False
 
     @classmethod
-    def judged_by(cls, values: NDArray[Any], path: Path, *, alpha: bool, premultiplied: bool = False) -> "Samples":
+    def judged_by(cls, values: NDArray[Any], path: Path, *, alpha: bool, premultiplied: bool = False) -> Samples:
         """`values` are some of the image's pixels, with the samples last."""
 
         def full(part: NDArray[Any]) -> int:

@@ -35,7 +35,7 @@ def all_sound(jpegs: Sequence[bytes], tile: Rect) -> bool:
         # At the smallest size and in grey, every bit is still read.
         tall = b"".join([tall_header, *parts[:-1], _END])
         simplejpeg.decode_jpeg(tall, colorspace="gray", min_height=1, min_width=1, strict=True)
-    except (ValueError, KeyError, struct.error):
+    except ValueError, KeyError, struct.error:
         return False
     return True
 

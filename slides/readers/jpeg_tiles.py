@@ -51,7 +51,7 @@ def is_plain_jpeg(level: Raster, page: tifffile.TiffPage) -> bool:
     return plain and whole and page.photometric in _COLOUR_SPACES
 
 
-def _direct(path: Path, level: Raster, pages: Sequence[tifffile.TiffPage]) -> "JpegTiles | None":
+def _direct(path: Path, level: Raster, pages: Sequence[tifffile.TiffPage]) -> JpegTiles | None:
     matching = [page for page in pages if page.shape == (*level.extent.shape, 3)]
     # Among pages of one size, such as focal planes, the choice is OpenSlide's.
     if len(matching) != 1 or not is_plain_jpeg(level, matching[0]):

@@ -88,7 +88,7 @@ def decoding(path: Path) -> Iterator[None]:
     """Each codec has its own error type, and a damaged header can make a parser fail in any way."""
     try:
         yield
-    except (MvsError, MemoryError):
+    except MvsError, MemoryError:
         raise
     except Exception as error:
         raise damaged(path, error) from error

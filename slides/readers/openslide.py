@@ -110,7 +110,7 @@ def quickhash_of(path: Path) -> str | None:
     try:
         with ExitStack() as stack:
             return open_vendor(path, stack).quickhash
-    except (OpenSlideError, SlideError):
+    except OpenSlideError, SlideError:
         return None
 
 

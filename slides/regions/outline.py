@@ -24,13 +24,13 @@ class Outline:
         shapely.prepare(shape)
 
     @classmethod
-    def from_text(cls, text: str) -> "Outline":
+    def from_text(cls, text: str) -> Outline:
         return cls(shapely.from_wkb(zlib.decompress(base64.b64decode(text))))
 
     def to_text(self) -> str:
         return base64.b64encode(zlib.compress(shapely.to_wkb(self.shape))).decode()
 
-    def scaled(self, x: float, y: float) -> "Outline":
+    def scaled(self, x: float, y: float) -> Outline:
         return Outline(shapely.transform(self.shape, lambda points: points * (x, y)))
 
     def reach(self, side: float = 1) -> Rect:

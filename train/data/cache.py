@@ -30,7 +30,7 @@ class Example:
     weight: float = 1
 
     @classmethod
-    def stored(cls, stem: Path, he: Rgb, protein: Planes) -> "Example":
+    def stored(cls, stem: Path, he: Rgb, protein: Planes) -> Example:
         np.save(stem.with_suffix(".he.npy"), he)
         np.save(stem.with_suffix(".protein.npy"), protein.transpose(1, 2, 0).astype(np.float16, order="C"))
         return cls(stem)
@@ -51,7 +51,7 @@ class Example:
     def downscale(self) -> int:
         return len(self.he) // len(self.protein)
 
-    def of_marker(self, index: int) -> "Example":
+    def of_marker(self, index: int) -> Example:
         return replace(self, channels=slice(index, index + 1))
 
 

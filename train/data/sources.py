@@ -30,7 +30,7 @@ class Examples:
     validation: list[Example] = field(default_factory=list)
     held: list[Example] = field(default_factory=list)
 
-    def of_marker(self, index: int) -> "Examples":
+    def of_marker(self, index: int) -> Examples:
         return Examples(
             training=[example.of_marker(index) for example in self.training],
             validation=[example.of_marker(index) for example in self.validation],

@@ -55,7 +55,7 @@ class Teaching:
     he_mpp: float
     gains: Planes | None = None
 
-    def fitted_to(self, real: Sequence[Example]) -> "Teaching":
+    def fitted_to(self, real: Sequence[Example]) -> Teaching:
         """With the gains that make the teacher as bright as `real`, or a pupil would learn one scale for each lab."""
         some = real[:: math.ceil(len(real) / _MOST_HELD)]
         true = np.sum([example.protein.sum(axis=(0, 1), dtype=np.float64) for example in some], axis=0)

@@ -60,7 +60,7 @@ class Field:
     gain: float = 1
 
     @classmethod
-    def of(cls, rgb: Rgb, mpp: float, nuclei: Stars) -> "Field":
+    def of(cls, rgb: Rgb, mpp: float, nuclei: Stars) -> Field:
         """With every nucleus known, and each one sure."""
         return cls(rgb, mpp, nuclei, np.ones(len(nuclei), np.float32), np.ones((1, 1), np.float32))
 

@@ -95,7 +95,7 @@ def load_encoder(name: str, weights: str = "") -> Encoder:
 def _takes_any_size(encoder: Encoder) -> bool:
     try:
         maps = encoder(torch.zeros(1, 1, 64, 64))
-    except (RuntimeError, AssertionError):
+    except RuntimeError, AssertionError:
         return False
     return tuple(each.shape[1] for each in maps) == encoder.channels
 

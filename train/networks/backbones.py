@@ -57,7 +57,7 @@ class FeatureMaps(nn.Module):
         self.register_buffer("mean", torch.tensor(backbone.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(backbone.std).view(3, 1, 1), persistent=False)
 
-    def train(self, mode: bool = True) -> "FeatureMaps":
+    def train(self, mode: bool = True) -> FeatureMaps:
         """Its batch norms keep their pretrained statistics, which a few crops would only spoil."""
         return super().train(False)
 

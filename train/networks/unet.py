@@ -102,7 +102,7 @@ class Translator(nn.Module):
         inputs = [3, *outputs[:-1]]
         for index in IMAGE_FED:
             inputs[index] += 3
-        self.encoder = nn.ModuleList(map(Down, inputs, outputs))
+        self.encoder = nn.ModuleList(map(Down, inputs, outputs, strict=True))
         self.centre_down = Down(8 * w, 8 * w)
         self.centre_up = Up(8 * w, 8 * w)
         self.decoder = nn.ModuleList([Up(16 * w, 8 * w), Up(16 * w, 4 * w), Up(8 * w, 2 * w), Up(4 * w, w)])

@@ -183,7 +183,7 @@ def _read_image(path: Path, panel: Panel | None, order: Sequence[str] | None) ->
         # imctools and napari-imc give the metal as the channel's fluorophore.
         tags = [fluor if mass_of(fluor) else name for fluor, name in zip(image.fluors, image.names, strict=True)]
         mpp = image.mpp[0] if image.mpp else None
-        return Pixels(image.channels, list(map(Channel, tags, image.names)), mpp)
+        return Pixels(image.channels, list(map(Channel, tags, image.names, strict=True)), mpp)
     channels = _declared_channels(path, panel, order)
     # Transposed, a lone plane gains its channel axis in front.
     values = np.atleast_3d(read_array(path).T).T
@@ -237,6 +237,6 @@ def _listed_beside(path: Path) -> list[Channel]:
     """ImcSegmentationPipeline writes each stack's metal tags, one a line, to a table of the same name."""
     try:
         tags = path.with_suffix(".csv").read_text("utf-8-sig").split()
-    except (OSError, UnicodeDecodeError):
+    except OSError, UnicodeDecodeError:
         return []
     return [Channel(tag, tag) for tag in tags] if all(map(mass_of, tags)) else []

@@ -115,7 +115,7 @@ def find_gpus() -> tuple[Gpu, ...]:
     """The GPUs that this process may use; none where there is no working driver."""
     try:
         _call("cuInit", 0)
-    except (OSError, BackendError):
+    except OSError, BackendError:
         return ()
     gpus = []
     for index in range(_get("cuDeviceGetCount")):

@@ -79,7 +79,7 @@ def find(request: Request, gpu: int) -> bytes | None:
                 plan = path.read_bytes()
                 if hashlib.sha256(plan).hexdigest() == label.sha256:
                     return plan
-        except (OSError, msgspec.DecodeError):
+        except OSError, msgspec.DecodeError:
             continue
     return None
 
