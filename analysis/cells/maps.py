@@ -27,7 +27,7 @@ SPAN = 16
 LEAST = np.array([-SPAN / 2] * 3 + [0] * RAYS, np.float32)
 
 # The least probability at a peak. It was chosen on validation tiles.
-THRESHOLD = 0.35
+THRESHOLD = 0.3
 _LEAST_RADIUS_UM = 0.5
 # Two peaks are one nucleus if they are closer than this share of the distance at which their outlines would touch.
 _SAME_NUCLEUS = 0.55

@@ -43,7 +43,7 @@ class Recipe:
     backbone: str = "convnext_tiny.fb_in22k_ft_in1k"
     backbone_weights: str = ""
     teacher_steps: int = 1000
-    steps: int = 10_000
+    steps: int = 11_000
     batch: int = 10
     width: int = 16
     seed: int = 0
