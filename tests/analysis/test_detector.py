@@ -18,7 +18,7 @@ from multivstain.slides.slide import Slide
 
 
 @pytest.mark.parametrize("scan_mpp", [None, 0.5])
-@pytest.mark.parametrize(("masks", "least"), [("spleen/*[037]_mask.tif", 0.80), ("monuseg/*_mask.tif", 0.80)])
+@pytest.mark.parametrize(("masks", "least"), [("spleen/*[037]_mask.tif", 0.80), ("monuseg/*_mask.tif", 0.82)])
 def test_its_f1_on_tiles_that_it_never_learnt_from(data, masks, least, scan_mpp):
     assert Detector.load().model.path.stat().st_size < 10e6
     tiles = [read_labelled(mask, 0.25) for mask in (data / "nuclei-more").glob(masks)]
@@ -64,7 +64,7 @@ def drawn_nuclei(centres_um, width_um, inside):
 def test_a_nucleus_is_one_cell_of_its_own_width(width_um, inside):
     found = outlines_in_he(drawn_nuclei([(50, 40)], width_um, inside))
     np.testing.assert_allclose(found.centres, [(50, 40)], atol=1)
-    assert 2 * found.radii.mean() == pytest.approx(width_um, rel=0.2)
+    assert 2 * found.radii.mean() == pytest.approx(width_um, rel=0.15)
 
 
 @pytest.mark.parametrize("count", [2, 3, 4])
