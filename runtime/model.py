@@ -89,12 +89,15 @@ class Model:
         shape = setup.largest_input(extent)
         runner = self._started.get(key)
         if runner is None:
-            # The last back end gives its memory back before the next one starts.
-            self._started = {}
+            self.release()
             runner = choice.start(setup.backend, setup.request, shape)
             self._started = {key: runner}
         runner.prepare(shape)
         return runner
+
+    def release(self) -> None:
+        """Give back the memory of the back end. It starts again when it is next needed."""
+        self._started = {}
 
 
 def load_model(model: PathLike | Model) -> Model:

@@ -61,13 +61,13 @@ class Setup:
         free = tile is None and card.geometry.exact
         return cls(layout, np.dtype(dtype), backend, request, has_gpu=bool(gpus), tile_is_free=free)
 
-    def fitted_to(self, extent: Rect) -> Setup:
+    def fitted_to(self, extent: Rect, most_cpu_step: int = _MOST_CPU_STEP) -> Setup:
         """On a CPU a small image gets smaller windows, which keep all lanes busy and are quicker to check."""
         step = self.layout.step
         stride = self.layout.stride
         if self.tile_is_free and not self.has_gpu:
-            if self.layout.geometry.context <= _MOST_CPU_STEP // 2:
-                step = min(step, round_up(_MOST_CPU_STEP, stride))
+            if self.layout.geometry.context <= most_cpu_step // 2:
+                step = min(step, round_up(most_cpu_step, stride))
             while extent.area < _FEWEST_WINDOWS * step**2 and step > _LEAST_STEP and step % (2 * stride) == 0:
                 step //= 2
         return replace(self, layout=replace(self.layout, step=step))

@@ -25,6 +25,9 @@ from multivstain.slides.raster import Mpp, Raster
 from multivstain.slides.resample import as_model_input
 from multivstain.workers import Spread, Workers
 
+# In µm. With windows of twice this side, two lanes take 2 GB.
+_MOST_CPU_STEP = 512
+
 
 @dataclass(frozen=True)
 class Detector:
@@ -54,7 +57,7 @@ class Detector:
         extent = source.extent.on_grid(geometry.downscale)
         mpp = source.mpp[0] * geometry.downscale, source.mpp[1] * geometry.downscale
         mask = wanted(extent, mpp) if wanted else Mask.full(extent)
-        setup = Setup.choose(self.model.file, backend=self.backend).fitted_to(extent)
+        setup = Setup.choose(self.model.file, backend=self.backend).fitted_to(extent, _MOST_CPU_STEP)
         reader = Reader(retouch(source) if retouch else source)
         job = Job(reader, mask, setup.layout, setup.layout.blocks(mask), setup.dtype)
         found = []

@@ -152,6 +152,7 @@ def _detected(
     nuclei = detector.nuclei_in(
         he.levels[0], workers, wanted=stained_tissue, retouch=places.without_fill, progress=progress
     )
+    detector.model.release()
     return Cells.around(nuclei)
 
 

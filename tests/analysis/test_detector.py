@@ -29,7 +29,7 @@ def test_no_cell_is_lost_or_doubled_at_a_blocks_edge(data, monkeypatch):
     found = []
     for step in (256, 1024):
         monkeypatch.setattr(setup, "_LEAST_STEP", step)
-        monkeypatch.setattr(setup, "_MOST_CPU_STEP", 2 * step)
+        monkeypatch.setattr("multivstain.analysis.cells.detector._MOST_CPU_STEP", 2 * step)
         with Slide(data / "slides/CMU-1-Small-Region.svs") as slide:
             found.append(nuclei_in_he(slide.levels[0]))
     assert len(found[0]) == len(found[1]) > 1000
