@@ -189,15 +189,15 @@ def _letter_px(view: View) -> int:
 
 
 def _write(picture: Rgb, text: str, x: float, y: float, size: int) -> None:
-    """OpenCV's own letters are ASCII alone."""
+    """Black on white. OpenCV's own letters are ASCII alone."""
     text = " ".join(text.split())
     font = _font(size)
-    place = Rect.sized(round(font.getlength(text)) + 4, round(1.4 * size)).moved(round(x) - 2, round(y))
+    place = Rect.sized(round(font.getlength(text)) + 4, round(1.25 * size)).moved(round(x) - 2, round(y))
     seen = place & Rect.sized(*picture.shape[1::-1])
     if seen:
-        image = Image.fromarray(picture[seen.slices])
+        image = Image.new("RGB", (seen.width, seen.height), "white")
         corner = place.left + 2 - seen.left, place.top - seen.top
-        ImageDraw.Draw(image).text(corner, text, "black", font, stroke_width=2, stroke_fill="white")
+        ImageDraw.Draw(image).text(corner, text, "black", font)
         picture[seen.slices] = np.asarray(image)
 
 
