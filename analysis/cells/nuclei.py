@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from multivstain.analysis.cells.detector import Detector
-from multivstain.analysis.cells.stars import Points, Stars
+from multivstain.analysis.cells.stars import Stars
 from multivstain.slides.absorbance import EOSIN, HAEMATOXYLIN
 from multivstain.slides.raster import ArrayRaster, Raster
 from multivstain.workers import Workers
@@ -21,10 +21,6 @@ _DRAWN_MPP = 0.5
 def outlines_in_he(he: Raster, detector: Detector | None = None) -> Stars:
     with Workers() as workers:
         return (detector or Detector.load()).nuclei_in(he, workers)
-
-
-def nuclei_in_he(he: Raster) -> Points:
-    return outlines_in_he(he).centres
 
 
 def outlines_in_channel(plane: NDArray[np.float32], mpp: float) -> Stars:

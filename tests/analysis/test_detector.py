@@ -10,7 +10,7 @@ from support import run_command
 import multivstain
 from multivstain.analysis.cells.detector import Detector
 from multivstain.analysis.cells.labelled import read_labelled
-from multivstain.analysis.cells.nuclei import nuclei_in_he, outlines_in_he
+from multivstain.analysis.cells.nuclei import outlines_in_he
 from multivstain.errors import MvsError
 from multivstain.runtime import setup
 from multivstain.slides.raster import ArrayRaster
@@ -31,7 +31,7 @@ def test_no_cell_is_lost_or_doubled_at_a_blocks_edge(data, monkeypatch):
         monkeypatch.setattr(setup, "_LEAST_STEP", step)
         monkeypatch.setattr("multivstain.analysis.cells.detector._MOST_CPU_STEP", 2 * step)
         with Slide(data / "slides/CMU-1-Small-Region.svs") as slide:
-            found.append(nuclei_in_he(slide.levels[0]))
+            found.append(outlines_in_he(slide.levels[0]).centres)
     assert len(found[0]) == len(found[1]) > 1000
     np.testing.assert_allclose(*found, atol=0.1)
 
@@ -48,7 +48,7 @@ def test_the_edge_of_stained_tissue_is_no_row_of_nuclei():
     rgb = np.full((600, 600, 3), 243, np.uint8)
     rgb[:, :300] = np.random.default_rng(0).normal((170, 90, 150), 8, (600, 300, 3))
     rgb[280:320, 100:140] = (90, 50, 130)
-    np.testing.assert_allclose(nuclei_in_he(ArrayRaster(rgb, (0.25, 0.25))), [(30, 75)], atol=2)
+    np.testing.assert_allclose(outlines_in_he(ArrayRaster(rgb, (0.25, 0.25))).centres, [(30, 75)], atol=2)
 
 
 def drawn_nuclei(centres_um, width_um, inside):
@@ -72,7 +72,7 @@ def test_a_clump_of_lymphocytes_is_not_one_large_nucleus(count):
     angles = 2 * np.pi * np.arange(count) / count
     radius = 4 / np.sin(np.pi / count)
     centres = 50 + radius * np.column_stack([np.cos(angles), np.sin(angles)])
-    found = nuclei_in_he(drawn_nuclei(centres, 7, (100, 60, 140)))
+    found = outlines_in_he(drawn_nuclei(centres, 7, (100, 60, 140))).centres
     assert len(found) == count
     assert spatial.KDTree(found).query(centres)[0].max() < 1.5
 
@@ -82,7 +82,7 @@ def test_specks_of_collagen_and_red_cells_are_no_nuclei(colour):
     rgb = np.full((400, 400, 3), 243, np.uint8)
     cv2.circle(rgb, (100, 200), 14, colour, -1)
     cv2.circle(rgb, (300, 200), 14, (100, 60, 140), -1)
-    np.testing.assert_allclose(nuclei_in_he(ArrayRaster(rgb, (0.25, 0.25))), [(75, 50)], atol=1)
+    np.testing.assert_allclose(outlines_in_he(ArrayRaster(rgb, (0.25, 0.25))).centres, [(75, 50)], atol=1)
 
 
 def test_the_command_makes_a_detector_that_an_analysis_takes(data, table, slide, model, tmp_path):

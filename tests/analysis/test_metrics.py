@@ -13,7 +13,7 @@ from scipy import linalg, ndimage, spatial, stats
 from torchmetrics.functional.image import multiscale_structural_similarity_index_measure
 
 from multivstain.analysis.cells.means import coexpression, disc_means, mask_means
-from multivstain.analysis.cells.nuclei import nuclei_in_he, outlines_in_channel
+from multivstain.analysis.cells.nuclei import outlines_in_channel, outlines_in_he
 from multivstain.analysis.cells.readers import Origin, read_centres
 from multivstain.analysis.evaluation.fid import Inception, fid, kid
 from multivstain.analysis.evaluation.ms_ssim import ms_ssim, scales_for
@@ -91,7 +91,7 @@ def test_coexpression_is_spearmans_and_undefined_for_a_constant_marker_or_few_ce
 
 def test_nuclei_in_real_he_lie_on_those_in_its_dapi_and_glass_has_none(data):
     stem = "f12146_53552_01"
-    virtual = nuclei_in_he(ArrayRaster(read_rgb(data / f"colon/he/{stem}.jpg"), (0.25, 0.25)))
+    virtual = outlines_in_he(ArrayRaster(read_rgb(data / f"colon/he/{stem}.jpg"), (0.25, 0.25))).centres
     dapi = read_multiplex(data / f"colon/restored/{stem}.ome.tif").channels[0]
     real = outlines_in_channel(dapi.astype(np.float32), 1).centres
     assert len(real) > 30
@@ -101,7 +101,7 @@ def test_nuclei_in_real_he_lie_on_those_in_its_dapi_and_glass_has_none(data):
         distances_um, _ = spatial.KDTree(these).query(those)
         assert (distances_um < 3).mean() > 0.6
     glass = RANDOM.normal(243, 3, (400, 400, 3)).clip(0, 255).astype(np.uint8)
-    assert not len(nuclei_in_he(ArrayRaster(glass, (0.25, 0.25))))
+    assert not len(outlines_in_he(ArrayRaster(glass, (0.25, 0.25))).centres)
 
 
 def test_every_kind_of_cell_file_gives_the_same_centres(tmp_path):
