@@ -44,7 +44,8 @@ def viewer(files, tmp_path):
 
 
 @pytest.fixture
-def opened(browser):
+def opened(browser, viewer):
+    """It names the viewer so that the page closes first. A page reports it when its server stops."""
     faults = []
     page = browser.new_page(viewport={"width": 1334, "height": 700})
     page.on("pageerror", faults.append)
@@ -200,7 +201,10 @@ def test_a_cohorts_folder_offers_each_slide(opened, t_cell_cohort):
         page = opened(viewer.url)
         expect(page.locator("#phenotype")).to_have_text("cold")
         page.select_option("#slide", "8")
+        page.wait_for_url(f"{viewer.url}?slide=8")
+        page.wait_for_selector("body[data-painted]")
         expect(page.locator("#phenotype")).to_have_text("hot")
+        page.close()
 
 
 def test_nothing_is_answered_without_the_token_and_no_other_file_with_it(viewer):
